@@ -1,0 +1,116 @@
+//! The calls that a device must answer.
+//!
+//! Handles are bare numbers here. The trait is private to `device`, whose owning types pass a
+//! backend only the handles that it made and that are not yet destroyed.
+
+use std::any::Any;
+use std::ops::Range;
+use std::time::Duration;
+
+use super::history::{History, Known};
+use super::{CaptureMode, DeviceResult, HostKernel};
+
+/// A `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct RawStream(pub u64);
+
+impl RawStream {
+    /// The default stream that waits for, and holds up, all blocking streams.
+    pub const LEGACY: Self = Self(1);
+    /// A different, blocking stream on each thread.
+    pub const PER_THREAD: Self = Self(2);
+}
+
+/// A `CUevent`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct RawEvent(pub u64);
+
+/// A `CUgraphExec`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct RawExecutable(pub u64);
+
+/// A `CUfunction`.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct RawKernel(pub u64);
+
+/// Tells one capture from all others that a device has seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct CaptureId(pub(super) u64);
+
+/// What becomes of work sent to a stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CaptureStatus {
+    /// It runs.
+    None,
+    /// It is added to this capture's graph.
+    Active(CaptureId),
+    /// It is refused, because the stream's capture has failed.
+    Invalidated,
+    /// It would invalidate a capture: this is the legacy stream, and a blocking one is capturing.
+    Implicit,
+}
+
+/// What does not change about a device.
+pub(super) struct Properties {
+    pub name: String,
+    pub capacity: u64,
+    pub virtual_memory: bool,
+    /// How long an event recorded on an idle stream may take to complete.
+    pub event_latency: Duration,
+}
+
+pub(super) trait Backend: Any + Send + Sync {
+    /// Sets which calls the current thread may make during captures, and returns the old mode.
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> DeviceResult<CaptureMode>;
+
+    fn free_bytes(&self) -> DeviceResult<u64>;
+    fn reserve(&self, len: u64) -> DeviceResult<u64>;
+    fn unreserve(&self, span: Range<u64>) -> DeviceResult<()>;
+    /// Backs part of a reservation with new pages, which can only be unmapped all together.
+    fn map(&self, span: Range<u64>) -> DeviceResult<()>;
+    fn unmap(&self, span: Range<u64>) -> DeviceResult<()>;
+    fn allocate_segment(&self, len: u64) -> DeviceResult<u64>;
+    fn free_segment(&self, address: u64) -> DeviceResult<()>;
+
+    fn create_stream(&self) -> DeviceResult<RawStream>;
+    fn destroy_stream(&self, stream: RawStream) -> DeviceResult<()>;
+    fn synchronize_stream(&self, stream: RawStream) -> DeviceResult<()>;
+
+    fn fill(&self, stream: RawStream, to: Range<u64>, byte: u8) -> DeviceResult<()>;
+    fn copy(&self, stream: RawStream, to: Range<u64>, from: u64) -> DeviceResult<()>;
+    /// Returns once the bytes have arrived.
+    fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()>;
+    /// Returns once the bytes have arrived.
+    fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()>;
+
+    fn load_kernel(&self, ptx: &str, name: &str, host: HostKernel) -> DeviceResult<RawKernel>;
+    /// # Safety
+    /// `words` must be the kernel's parameters.
+    unsafe fn launch_kernel(
+        &self,
+        stream: RawStream,
+        kernel: RawKernel,
+        threads: u32,
+        words: &[u64],
+    ) -> DeviceResult<()>;
+
+    /// Events are reused, and never destroyed.
+    fn create_event(&self) -> DeviceResult<RawEvent>;
+    fn record_event(&self, event: RawEvent, stream: RawStream) -> DeviceResult<()>;
+    fn wait_event(&self, stream: RawStream, event: RawEvent) -> DeviceResult<()>;
+    fn query_event(&self, event: RawEvent) -> DeviceResult<bool>;
+    fn synchronize_event(&self, event: RawEvent) -> DeviceResult<()>;
+
+    fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()>;
+    /// Ends the capture whatever the result, and instantiates its graph.
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawExecutable>;
+    /// Ends the capture and discards its graph.
+    fn abort_capture(&self, stream: RawStream);
+    fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus>;
+    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History>;
+    /// Drops `value`, on any thread, once the stream's graph, its executables and their launches
+    /// are all gone.
+    fn retain_in_capture(&self, stream: RawStream, value: Box<dyn Send>) -> DeviceResult<()>;
+    fn launch_graph(&self, graph: RawExecutable, stream: RawStream) -> DeviceResult<()>;
+    fn destroy_graph(&self, graph: RawExecutable) -> DeviceResult<()>;
+}

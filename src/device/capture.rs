@@ -1,0 +1,155 @@
+//! Stream capture as the driver offers it, with no pool behind it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::backend::{CaptureId, CaptureStatus, RawExecutable, RawStream};
+use super::garbage::Garbage;
+use super::history::{History, Known};
+use super::{Device, DeviceResult, Fence, Stream};
+use crate::{Error, Result};
+
+/// Which threads the driver forbids to make capture-unsafe calls while a capture lasts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CaptureMode {
+    /// Every thread.
+    Global,
+    /// The thread that began the capture.
+    #[default]
+    ThreadLocal,
+    /// No thread.
+    Relaxed,
+}
+
+/// An instantiated graph that knows nothing about the memory it uses.
+///
+/// It comes from [`Stream::end_capture`]. Prefer [`Pool::capture`](crate::Pool::capture), whose
+/// graphs are safe to replay.
+pub struct RawGraph {
+    device: Device,
+    /// Locked for a launch, because the driver does not synchronise access to a graph.
+    raw: Mutex<RawExecutable>,
+}
+
+impl RawGraph {
+    /// Queues one run of the graph on `stream`.
+    ///
+    /// # Safety
+    /// The memory and the kernels that the graph uses must stay valid until the run has finished.
+    pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
+        self.device.check_stream(stream)?;
+        stream.refuse_capture("launch a graph")?;
+        Ok(self.launch_pooled(stream)?)
+    }
+
+    /// Launches a graph whose memory a pool is keeping, on a stream that is not capturing.
+    pub(crate) fn launch_pooled(&self, stream: &Stream) -> DeviceResult<()> {
+        self.device.backend().launch_graph(*self.raw.lock(), stream.raw())
+    }
+}
+
+impl Drop for RawGraph {
+    fn drop(&mut self) {
+        self.device.discard(Garbage::Graph(*self.raw.get_mut()));
+    }
+}
+
+impl fmt::Debug for RawGraph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RawGraph").field("device", &self.device).finish_non_exhaustive()
+    }
+}
+
+impl Stream {
+    /// Begins a capture that the caller manages, for use with [`Pool::attach`](crate::Pool::attach).
+    pub fn begin_capture(&self, mode: CaptureMode) -> Result<()> {
+        self.check_capturable()?;
+        let _no_fences = self.device().0.origins.write();
+        Ok(self.device().backend().begin_capture(self.raw(), mode)?)
+    }
+
+    /// Ends the capture that began on this stream, and instantiates its graph.
+    pub fn end_capture(&self) -> Result<RawGraph> {
+        if !self.is_capturing()? {
+            return Err(Error::NotCapturing);
+        }
+        if self.device().0.origins.read().iter().any(|(origin, _)| *origin == self.key()) {
+            return Err(Error::Capturing { action: "end a pool's capture from inside it" });
+        }
+        Ok(self.end_any_capture()?)
+    }
+
+    fn end_any_capture(&self) -> DeviceResult<RawGraph> {
+        let raw = self.device().backend().end_capture(self.raw())?;
+        Ok(RawGraph { device: self.device().clone(), raw: Mutex::new(raw) })
+    }
+
+    pub(crate) fn check_capturable(&self) -> Result<()> {
+        if self.raw() == RawStream::LEGACY {
+            return Err(Error::LegacyStreamCapture);
+        }
+        self.refuse_capture("begin a capture")
+    }
+
+    /// The capture that this stream is part of.
+    pub(crate) fn capture_id(&self) -> Result<Option<CaptureId>> {
+        match self.status()? {
+            CaptureStatus::Active(id) => Ok(Some(id)),
+            CaptureStatus::Invalidated => Err(Error::CaptureInvalidated),
+            CaptureStatus::None | CaptureStatus::Implicit => Ok(None),
+        }
+    }
+
+    /// What this capturing stream has been ordered after, down to the nodes already `known`.
+    pub(crate) fn history(&self, known: Known<'_>) -> DeviceResult<History> {
+        self.device().backend().capture_history(self.raw(), known)
+    }
+
+    /// Has the graph under capture own `value`, whose drop must make no driver call.
+    pub(crate) fn retain_in_capture(&self, value: Box<dyn Send>) -> DeviceResult<()> {
+        self.device().backend().retain_in_capture(self.raw(), value)
+    }
+}
+
+/// A capture that we began. Dropping it ends the capture and discards the graph.
+pub(crate) struct OwnCapture<'a> {
+    stream: &'a Stream,
+    ended: bool,
+}
+
+impl<'a> OwnCapture<'a> {
+    /// Begins a capture on a stream that has passed [`Stream::check_capturable`].
+    pub(crate) fn begin(stream: &'a Stream, mode: CaptureMode) -> DeviceResult<Self> {
+        let device = stream.device();
+        let mut origins = device.0.origins.write();
+        // With this, the memory cached for the stream can still be released during the capture.
+        let before = Arc::new(Fence::record(device, stream.raw())?);
+        device.backend().begin_capture(stream.raw(), mode)?;
+        origins.push((stream.key(), before));
+        Ok(Self { stream, ended: false })
+    }
+
+    pub(crate) fn end(mut self) -> DeviceResult<RawGraph> {
+        self.ended = true;
+        self.forget_origin();
+        self.stream.end_any_capture()
+    }
+
+    /// Must precede the capture's end, after which the stream may take real work again.
+    fn forget_origin(&self) {
+        let key = self.stream.key();
+        self.stream.device().0.origins.write().retain(|(origin, _)| *origin != key);
+    }
+}
+
+impl Drop for OwnCapture<'_> {
+    fn drop(&mut self) {
+        if !self.ended {
+            self.forget_origin();
+            self.stream.device().backend().abort_capture(self.stream.raw());
+        }
+    }
+}

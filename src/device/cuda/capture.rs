@@ -1,0 +1,188 @@
+//! Ending a capture, and looking inside one that is under way.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+
+use cudarc::driver::sys::{self, CUgraph, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
+use smallvec::{SmallVec, smallvec};
+
+use super::Cuda;
+use super::library::{EdgeCalls, EdgeData, check};
+use crate::device::backend::*;
+use crate::device::history::{History, Known, Node, Nodes};
+use crate::device::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult};
+
+/// A private stream through which another stream's dependencies are read.
+///
+/// The driver lends out a stream's dependency array only until the next call on that stream, which
+/// another thread may make at any moment. A probe that has waited for the stream has the same
+/// dependencies, and nobody else can reach it. It adds no node, but stays in the capture to its end.
+#[derive(Clone, Copy)]
+pub(super) struct Probe {
+    stream: RawStream,
+    event: RawEvent,
+}
+
+impl Cuda {
+    pub(super) fn capture_info(&self, stream: RawStream) -> DeviceResult<(CaptureStatus, CUgraph)> {
+        use CUstreamCaptureStatus::*;
+        let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
+        let call = self.library.capture_info;
+        // SAFETY: the handle is live, the results outlive the call, and the last two are optional.
+        let code = unsafe {
+            call(stream.cuda(), &mut status, &mut id, &mut graph, null_mut(), null_mut())
+        };
+        if code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
+            return Ok((CaptureStatus::Implicit, null_mut()));
+        }
+        check("cuStreamGetCaptureInfo", code)?;
+        Ok(match status {
+            CU_STREAM_CAPTURE_STATUS_NONE => (CaptureStatus::None, null_mut()),
+            CU_STREAM_CAPTURE_STATUS_ACTIVE => (CaptureStatus::Active(CaptureId(id)), graph),
+            CU_STREAM_CAPTURE_STATUS_INVALIDATED => (CaptureStatus::Invalidated, null_mut()),
+        })
+    }
+
+    /// Ends the capture, lends its graph to `then`, and destroys the graph.
+    pub(super) fn end_capture_and<T>(
+        &self,
+        stream: RawStream,
+        then: impl FnOnce(CUgraph) -> DeviceResult<T>,
+    ) -> DeviceResult<T> {
+        let mut graph = null_mut();
+        {
+            // No probe may be reading the graph as its capture ends.
+            let _probes = self.probes.lock();
+            // SAFETY: the handle is live, and `graph` outlives the call.
+            unsafe { driver!(cuStreamEndCapture(stream.cuda(), &mut graph)) }?;
+        }
+        // Another capture may be under way, and both of these calls allocate or free.
+        let mode = self.exchange_capture_mode(CaptureMode::Relaxed);
+        let result = then(graph);
+        // SAFETY: the graph is ours, and an executable does not need its source.
+        _ = unsafe { sys::cuGraphDestroy(graph) };
+        _ = mode.and_then(|mode| self.exchange_capture_mode(mode));
+        result
+    }
+
+    pub(super) fn probe(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History> {
+        let calls = self.edge_calls()?;
+        let mut probes = self.probes.lock();
+        let status @ CaptureStatus::Active(_) = self.capture_status(stream)? else {
+            let kind = DeviceErrorKind::CaptureViolation;
+            return Err(DeviceError::new("reading a capture", kind, "the stream is not capturing"));
+        };
+        let probe = self.probe_for(status, &mut probes)?;
+        self.record_event(probe.event, stream)?;
+        self.wait_event(probe.stream, probe.event)?;
+
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut nodes, mut edges, mut count) = (null(), null(), 0);
+        let replace =
+            sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
+        let probe = probe.stream.cuda();
+        // SAFETY: the results outlive the call, which leaves `count` nodes at `nodes` until the next
+        // call on the probe. Only the holder of `probes` makes such calls.
+        let frontier = unsafe {
+            let (id, graph) = (null_mut(), null_mut());
+            let code = (calls.capture_info)(
+                probe,
+                &mut status,
+                id,
+                graph,
+                &mut nodes,
+                &mut edges,
+                &mut count,
+            );
+            let frontier = check("cuStreamGetCaptureInfo", code)
+                .map(|()| (0..count).map(|i| Node(*nodes.add(i) as u64)).collect());
+            let code = (calls.update_dependencies)(probe, null_mut(), null(), 0, replace as u32);
+            check("cuStreamUpdateCaptureDependencies", code).and(frontier)?
+        };
+        History::walk(frontier, known, |node| self.dependencies(node))
+    }
+
+    /// The probe that is in this capture already, or else one that is in none.
+    fn probe_for(&self, capture: CaptureStatus, probes: &mut Vec<Probe>) -> DeviceResult<Probe> {
+        for wanted in [capture, CaptureStatus::None] {
+            let fits = |probe: &&Probe| self.capture_status(probe.stream) == Ok(wanted);
+            if let Some(&probe) = probes.iter().find(fits) {
+                return Ok(probe);
+            }
+        }
+        let mode = self.exchange_capture_mode(CaptureMode::Relaxed)?;
+        let made = self
+            .create_event()
+            .and_then(|event| Ok(Probe { event, stream: self.create_stream()? }));
+        self.exchange_capture_mode(mode)?;
+        made.inspect(|&probe| probes.push(probe))
+    }
+
+    fn dependencies(&self, node: Node) -> DeviceResult<Nodes> {
+        let call = self.edge_calls()?.node_dependencies;
+        let mut count = 0;
+        // SAFETY: the node's capture is under way, and null arrays ask only for the count.
+        check("cuGraphNodeGetDependencies", unsafe {
+            call(node.0 as _, null_mut(), null_mut(), &mut count)
+        })?;
+        let mut nodes: SmallVec<[_; 2]> = smallvec![null_mut(); count];
+        let mut edges: SmallVec<[EdgeData; 2]> = smallvec![0; count];
+        if count > 0 {
+            // SAFETY: as above, and both arrays hold `count` entries.
+            let code =
+                unsafe { call(node.0 as _, nodes.as_mut_ptr(), edges.as_mut_ptr(), &mut count) };
+            check("cuGraphNodeGetDependencies", code)?;
+        }
+        Ok(nodes.into_iter().take(count).map(|node| Node(node as u64)).collect())
+    }
+
+    fn edge_calls(&self) -> DeviceResult<&EdgeCalls> {
+        self.library.edges.as_ref().ok_or_else(|| {
+            DeviceError::new("reading a capture", DeviceErrorKind::Unsupported, "needs CUDA 12.3")
+        })
+    }
+}
+
+pub(super) fn instantiate(graph: CUgraph) -> DeviceResult<RawExecutable> {
+    let mut executable = null_mut();
+    // SAFETY: the graph is live, and `executable` outlives the call.
+    unsafe { driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)) }?;
+    Ok(RawExecutable(executable as u64))
+}
+
+/// Hands `value` to `graph` as a user object.
+pub(super) fn retain(graph: CUgraph, value: Box<dyn Send>) -> DeviceResult<()> {
+    unsafe extern "C" fn destroy(value: *mut c_void) {
+        // SAFETY: `retain` made this pointer from a box, and it is given up only once.
+        drop(unsafe { Box::from_raw(value.cast::<Box<dyn Send>>()) });
+    }
+
+    let value = Box::into_raw(Box::new(value)).cast();
+    let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+    let give = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+    let mut object = null_mut();
+    // SAFETY: `value` has one owner at each step: this function, the object, then the graph. The
+    // driver rejects a null graph.
+    unsafe {
+        driver!(cuUserObjectCreate(&mut object, value, Some(destroy), 1, flags))
+            .inspect_err(|_| destroy(value))?;
+        driver!(cuGraphRetainUserObject(graph, object, 1, give))
+            .inspect_err(|_| _ = sys::cuUserObjectRelease(object, 1))
+    }
+}
+
+pub(super) fn to_cuda(mode: CaptureMode) -> CUstreamCaptureMode {
+    match mode {
+        CaptureMode::Global => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+        CaptureMode::ThreadLocal => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+        CaptureMode::Relaxed => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+    }
+}
+
+pub(super) fn from_cuda(mode: CUstreamCaptureMode) -> CaptureMode {
+    match mode {
+        CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL => CaptureMode::Global,
+        CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL => CaptureMode::ThreadLocal,
+        CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED => CaptureMode::Relaxed,
+    }
+}

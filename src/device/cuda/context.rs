@@ -1,0 +1,69 @@
+//! Opening a GPU, and making its context current.
+
+use std::ffi::CStr;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUcontext};
+use parking_lot::Mutex;
+
+use super::{Cuda, Library, memory};
+use crate::device::DeviceResult;
+use crate::device::backend::Properties;
+
+/// Keeps a context current, and then gives the thread back the one it had.
+pub(super) struct Entered {
+    pushed: bool,
+    _this_thread: PhantomData<CUcontext>,
+}
+
+impl Cuda {
+    pub(in crate::device) fn open(ordinal: usize) -> DeviceResult<(Self, Properties)> {
+        let library = Library::get()?;
+        let (mut device, mut capacity, mut context) = (0, 0, null_mut());
+        let mut name = [0u8; 256];
+        // SAFETY: every result outlives its call, and `name` is longer than the driver is told.
+        unsafe {
+            driver!(cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(i32::MAX)))?;
+            driver!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+            driver!(cuDeviceTotalMem_v2(&mut capacity, device))?;
+            driver!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
+        let properties = Properties {
+            name: name.to_string_lossy().into_owned(),
+            capacity: capacity as u64,
+            virtual_memory: memory::is_supported(device),
+            event_latency: Duration::from_micros(50),
+        };
+        let cuda = Self { library, device, context: context as u64, probes: Mutex::default() };
+        Ok((cuda, properties))
+    }
+
+    pub(in crate::device) fn context(&self) -> u64 {
+        self.context
+    }
+
+    /// A call may come from a thread that has no context, or another device's.
+    pub(super) fn enter(&self) -> DeviceResult<Entered> {
+        let mut current = null_mut();
+        // SAFETY: `current` outlives the call.
+        unsafe { driver!(cuCtxGetCurrent(&mut current)) }?;
+        let pushed = current as u64 != self.context;
+        if pushed {
+            // SAFETY: the context is never released.
+            unsafe { driver!(cuCtxPushCurrent_v2(self.context as CUcontext)) }?;
+        }
+        Ok(Entered { pushed, _this_thread: PhantomData })
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        if self.pushed {
+            // SAFETY: pops what `enter` pushed on this thread. It fails only as the process exits.
+            _ = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Finding the driver, and the calls whose signatures depend on its version.
+
+use std::sync::OnceLock;
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::{self, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus};
+
+use crate::device::{DeviceError, DeviceErrorKind, DeviceResult};
+
+/// A `CUgraphEdgeData`. We read none of it, but the driver refuses to leave it out.
+pub(super) type EdgeData = u64;
+
+type CaptureInfo = unsafe extern "C" fn(
+    CUstream,
+    *mut CUstreamCaptureStatus,
+    *mut u64,
+    *mut CUgraph,
+    *mut *const CUgraphNode,
+    *mut usize,
+) -> CUresult;
+type CaptureInfoWithEdges = unsafe extern "C" fn(
+    CUstream,
+    *mut CUstreamCaptureStatus,
+    *mut u64,
+    *mut CUgraph,
+    *mut *const CUgraphNode,
+    *mut *const EdgeData,
+    *mut usize,
+) -> CUresult;
+type NodeDependencies =
+    unsafe extern "C" fn(CUgraphNode, *mut CUgraphNode, *mut EdgeData, *mut usize) -> CUresult;
+type UpdateDependencies =
+    unsafe extern "C" fn(CUstream, *mut CUgraphNode, *const EdgeData, usize, u32) -> CUresult;
+
+/// Calls that cudarc declares for some toolkit versions only. The toolkit that cudarc was built
+/// for says nothing about the driver, so we look them up by their versioned names.
+pub(super) struct Library {
+    pub capture_info: CaptureInfo,
+    /// Absent before CUDA 12.3.
+    pub edges: Option<EdgeCalls>,
+    _loaded: libloading::Library,
+}
+
+pub(super) struct EdgeCalls {
+    pub capture_info: CaptureInfoWithEdges,
+    pub node_dependencies: NodeDependencies,
+    pub update_dependencies: UpdateDependencies,
+}
+
+impl Library {
+    /// Loads and initialises the driver. Call nothing in cudarc before this has succeeded: it
+    /// panics when there is no driver.
+    pub(super) fn get() -> DeviceResult<&'static Self> {
+        static LIBRARY: OnceLock<DeviceResult<Library>> = OnceLock::new();
+        LIBRARY.get_or_init(Self::load).as_ref().map_err(Clone::clone)
+    }
+
+    fn load() -> DeviceResult<Self> {
+        let failed = |kind, detail| DeviceError::new("loading the CUDA driver", kind, detail);
+        // SAFETY: the driver's initialisers have no preconditions.
+        let library = unsafe { libloading::Library::new("libcuda.so.1") }
+            .map_err(|_| failed(DeviceErrorKind::NoGpu, "libcuda.so.1 was not found"))?;
+        // SAFETY: each type is the signature that cuda.h gives that name, and the pointers are
+        // stored beside the library that they point into.
+        let (capture_info, edges) = unsafe {
+            let edges = || {
+                Some(EdgeCalls {
+                    capture_info: *library.get("cuStreamGetCaptureInfo_v3").ok()?,
+                    node_dependencies: *library.get("cuGraphNodeGetDependencies_v2").ok()?,
+                    update_dependencies: *library
+                        .get("cuStreamUpdateCaptureDependencies_v2")
+                        .ok()?,
+                })
+            };
+            (library.get::<CaptureInfo>("cuStreamGetCaptureInfo_v2").map(|call| *call), edges())
+        };
+        let capture_info = capture_info
+            .map_err(|_| failed(DeviceErrorKind::Unsupported, "it is older than CUDA 11.4"))?;
+        // SAFETY: takes no pointers.
+        check("cuInit", unsafe { sys::cuInit(0) })?;
+        Ok(Self { capture_info, edges, _loaded: library })
+    }
+}
+
+/// Turns the result of the driver call `call` into ours.
+#[inline]
+pub(super) fn check(call: &'static str, code: CUresult) -> DeviceResult<()> {
+    if code == CUresult::CUDA_SUCCESS { Ok(()) } else { Err(describe(call, code)) }
+}
+
+#[cold]
+fn describe(call: &'static str, code: CUresult) -> DeviceError {
+    use CUresult::*;
+    let kind = match code {
+        CUDA_ERROR_NO_DEVICE | CUDA_ERROR_STUB_LIBRARY => DeviceErrorKind::NoGpu,
+        CUDA_ERROR_OUT_OF_MEMORY => DeviceErrorKind::OutOfMemory,
+        CUDA_ERROR_INVALID_VALUE | CUDA_ERROR_INVALID_DEVICE | CUDA_ERROR_NOT_FOUND => {
+            DeviceErrorKind::InvalidValue
+        }
+        CUDA_ERROR_ILLEGAL_ADDRESS => DeviceErrorKind::IllegalAddress,
+        CUDA_ERROR_STREAM_CAPTURE_INVALIDATED => DeviceErrorKind::CaptureInvalidated,
+        CUDA_ERROR_STREAM_CAPTURE_UNJOINED => DeviceErrorKind::CaptureUnjoined,
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+        | CUDA_ERROR_STREAM_CAPTURE_MERGE
+        | CUDA_ERROR_STREAM_CAPTURE_UNMATCHED
+        | CUDA_ERROR_STREAM_CAPTURE_ISOLATION
+        | CUDA_ERROR_STREAM_CAPTURE_IMPLICIT
+        | CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD
+        | CUDA_ERROR_CAPTURED_EVENT
+        | CUDA_ERROR_ILLEGAL_STATE => DeviceErrorKind::CaptureViolation,
+        CUDA_ERROR_NOT_SUPPORTED => DeviceErrorKind::Unsupported,
+        _ => DeviceErrorKind::Other,
+    };
+    let detail = match DriverError(code).error_string() {
+        Ok(text) => format!("{} ({code:?})", text.to_string_lossy()),
+        Err(_) => format!("{code:?}"),
+    };
+    DeviceError::new(call, kind, detail)
+}

@@ -1,0 +1,287 @@
+//! The CUDA driver as a [`Backend`].
+//!
+//! The safety notes here rest on the promise in [`backend`](super::backend): every handle is one
+//! that the driver made and has not destroyed. A bad device address is caught by the driver or the
+//! GPU, and cannot touch the host's memory.
+
+/// Calls a driver function by name, and checks its result.
+macro_rules! driver {
+    ($call:ident($($argument:expr),* $(,)?)) => {
+        $crate::device::cuda::library::check(
+            stringify!($call),
+            cudarc::driver::sys::$call($($argument),*),
+        )
+    };
+}
+
+mod capture;
+mod context;
+mod library;
+mod memory;
+
+use std::ffi::{CString, c_void};
+use std::ops::Range;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUresult, CUstream};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use super::backend::*;
+use super::history::{History, Known};
+use super::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult, HostKernel};
+use library::{Library, check};
+
+const THREADS_PER_BLOCK: u32 = 256;
+
+/// One GPU's primary context, which is retained for the life of the process.
+pub(super) struct Cuda {
+    library: &'static Library,
+    device: sys::CUdevice,
+    context: u64,
+    probes: Mutex<Vec<capture::Probe>>,
+}
+
+impl RawStream {
+    fn cuda(self) -> CUstream {
+        self.0 as CUstream
+    }
+}
+
+impl Backend for Cuda {
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> DeviceResult<CaptureMode> {
+        let mut mode = capture::to_cuda(mode);
+        // SAFETY: `mode` is a valid mode, and outlives the call.
+        unsafe { driver!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
+        Ok(capture::from_cuda(mode))
+    }
+
+    fn free_bytes(&self) -> DeviceResult<u64> {
+        let _context = self.enter()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both results outlive the call.
+        unsafe { driver!(cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(free as u64)
+    }
+
+    fn reserve(&self, len: u64) -> DeviceResult<u64> {
+        let _context = self.enter()?;
+        let mut start = 0;
+        // SAFETY: `start` outlives the call.
+        unsafe { driver!(cuMemAddressReserve(&mut start, len as _, super::PAGE as _, 0, 0)) }?;
+        Ok(start)
+    }
+
+    fn unreserve(&self, span: Range<u64>) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: takes only device addresses.
+        unsafe { driver!(cuMemAddressFree(span.start, memory::len(&span))) }
+    }
+
+    fn map(&self, span: Range<u64>) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        memory::map(self.device, span)
+    }
+
+    fn unmap(&self, span: Range<u64>) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: takes only device addresses.
+        unsafe { driver!(cuMemUnmap(span.start, memory::len(&span))) }
+    }
+
+    fn allocate_segment(&self, len: u64) -> DeviceResult<u64> {
+        let _context = self.enter()?;
+        let mut start = 0;
+        // SAFETY: `start` outlives the call.
+        unsafe { driver!(cuMemAlloc_v2(&mut start, len as usize)) }?;
+        Ok(start)
+    }
+
+    fn free_segment(&self, address: u64) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: takes only a device address.
+        unsafe { driver!(cuMemFree_v2(address)) }
+    }
+
+    fn create_stream(&self) -> DeviceResult<RawStream> {
+        let _context = self.enter()?;
+        let mut stream = null_mut();
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: `stream` outlives the call.
+        unsafe { driver!(cuStreamCreate(&mut stream, flags)) }?;
+        Ok(RawStream(stream as u64))
+    }
+
+    fn destroy_stream(&self, stream: RawStream) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live, and its last owner has gone.
+        unsafe { driver!(cuStreamDestroy_v2(stream.cuda())) }
+    }
+
+    fn synchronize_stream(&self, stream: RawStream) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live.
+        unsafe { driver!(cuStreamSynchronize(stream.cuda())) }
+    }
+
+    fn fill(&self, stream: RawStream, to: Range<u64>, byte: u8) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live.
+        unsafe { driver!(cuMemsetD8Async(to.start, byte, memory::len(&to), stream.cuda())) }
+    }
+
+    fn copy(&self, stream: RawStream, to: Range<u64>, from: u64) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live.
+        unsafe { driver!(cuMemcpyDtoDAsync_v2(to.start, from, memory::len(&to), stream.cuda())) }
+    }
+
+    fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        let (source, len) = (from.as_ptr().cast(), from.len());
+        // SAFETY: `from` stays borrowed until the stream has been synchronised. Had the stream begun
+        // capturing, synchronising would invalidate the graph that holds the pointer.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, source, len, stream.cuda())) }?;
+        self.synchronize_stream(stream)
+    }
+
+    fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        let (target, len) = (to.as_mut_ptr().cast(), to.len());
+        // SAFETY: as in `upload`.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(target, from, len, stream.cuda())) }?;
+        self.synchronize_stream(stream)
+    }
+
+    fn load_kernel(&self, ptx: &str, name: &str, _: HostKernel) -> DeviceResult<RawKernel> {
+        let _context = self.enter()?;
+        let invalid =
+            |why| DeviceError::new("loading a kernel", DeviceErrorKind::InvalidValue, why);
+        // The driver would take anything else for a binary image, and trust the lengths in it.
+        if !ptx.trim_start().starts_with(['/', '.']) {
+            return Err(invalid("the source is not PTX"));
+        }
+        let text = |text| CString::new(text).map_err(|_| invalid("the text contains a NUL"));
+        let (ptx, name) = (text(ptx)?, text(name)?);
+        let (mut module, mut function) = (null_mut(), null_mut());
+        // SAFETY: both strings are terminated, and all that is pointed to outlives the calls.
+        unsafe {
+            driver!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
+            driver!(cuModuleGetFunction(&mut function, module, name.as_ptr()))
+                .inspect_err(|_| _ = sys::cuModuleUnload(module))?;
+        }
+        Ok(RawKernel(function as u64))
+    }
+
+    unsafe fn launch_kernel(
+        &self,
+        stream: RawStream,
+        kernel: RawKernel,
+        threads: u32,
+        words: &[u64],
+    ) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        let mut parameters: SmallVec<[*mut c_void; 8]> =
+            words.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
+        let (function, parameters) = (kernel.0 as sys::CUfunction, parameters.as_mut_ptr());
+        let (x, width, stream) =
+            (threads.div_ceil(THREADS_PER_BLOCK), THREADS_PER_BLOCK, stream.cuda());
+        // SAFETY: the caller vouches that the kernel takes these words, which the driver only reads.
+        unsafe {
+            driver!(cuLaunchKernel(
+                function,
+                x,
+                1,
+                1,
+                width,
+                1,
+                1,
+                0,
+                stream,
+                parameters,
+                null_mut()
+            ))
+        }
+    }
+
+    fn create_event(&self) -> DeviceResult<RawEvent> {
+        let _context = self.enter()?;
+        let mut event = null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: `event` outlives the call.
+        unsafe { driver!(cuEventCreate(&mut event, flags)) }?;
+        Ok(RawEvent(event as u64))
+    }
+
+    fn record_event(&self, event: RawEvent, stream: RawStream) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handles are live.
+        unsafe { driver!(cuEventRecord(event.0 as _, stream.cuda())) }
+    }
+
+    fn wait_event(&self, stream: RawStream, event: RawEvent) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handles are live.
+        unsafe { driver!(cuStreamWaitEvent(stream.cuda(), event.0 as _, 0)) }
+    }
+
+    fn query_event(&self, event: RawEvent) -> DeviceResult<bool> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live.
+        match unsafe { sys::cuEventQuery(event.0 as _) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            code => check("cuEventQuery", code).map(|()| true),
+        }
+    }
+
+    fn synchronize_event(&self, event: RawEvent) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live.
+        unsafe { driver!(cuEventSynchronize(event.0 as _)) }
+    }
+
+    fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live.
+        unsafe { driver!(cuStreamBeginCapture_v2(stream.cuda(), capture::to_cuda(mode))) }
+    }
+
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawExecutable> {
+        let _context = self.enter()?;
+        self.end_capture_and(stream, capture::instantiate)
+    }
+
+    fn abort_capture(&self, stream: RawStream) {
+        let _context = self.enter();
+        // The capture has failed already, and ending it reports that failure again.
+        _ = self.end_capture_and(stream, |_| Ok(()));
+    }
+
+    fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus> {
+        // Only the default streams need a context to say which stream they mean.
+        let _context = (stream <= RawStream::PER_THREAD).then(|| self.enter()).transpose()?;
+        self.capture_info(stream).map(|(status, _)| status)
+    }
+
+    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History> {
+        let _context = self.enter()?;
+        self.probe(stream, known)
+    }
+
+    fn retain_in_capture(&self, stream: RawStream, value: Box<dyn Send>) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        capture::retain(self.capture_info(stream)?.1, value)
+    }
+
+    fn launch_graph(&self, graph: RawExecutable, stream: RawStream) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handles are live, and `RawGraph` makes one launch at a time.
+        unsafe { driver!(cuGraphLaunch(graph.0 as _, stream.cuda())) }
+    }
+
+    fn destroy_graph(&self, graph: RawExecutable) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle's owner has gone. The driver lets launches in flight finish.
+        unsafe { driver!(cuGraphExecDestroy(graph.0 as _)) }
+    }
+}

@@ -1,0 +1,135 @@
+//! Finding out when a stream has passed a point, without disturbing any capture.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use super::backend::{CaptureStatus, RawEvent, RawStream};
+use super::{Device, DeviceResult, Stream, StreamKey};
+
+/// A point in a stream's work.
+pub(crate) struct Fence {
+    device: Device,
+    event: RawEvent,
+    recorded: Instant,
+    passed: AtomicBool,
+}
+
+/// How long to wait for a [`Fence`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// Not at all.
+    None,
+    /// Only for as long as an idle stream would take: some tens of microseconds.
+    Brief,
+    /// For as long as it takes.
+    Endless,
+}
+
+/// A stream that we are capturing, and the end of the real work that was queued on it before.
+pub(super) type Origin = (StreamKey, Arc<Fence>);
+
+impl Fence {
+    /// The current end of `stream`. On a capturing stream the fence can only be waited for by
+    /// another stream.
+    pub(super) fn record(device: &Device, stream: RawStream) -> DeviceResult<Self> {
+        let spare = device.0.spare_events.lock().pop();
+        let event = spare.map_or_else(|| device.relaxed(|backend| backend.create_event()), Ok)?;
+        let passed = AtomicBool::new(false);
+        let fence = Self { device: device.clone(), event, recorded: Instant::now(), passed };
+        device.backend().record_event(event, stream)?;
+        Ok(fence)
+    }
+
+    /// Whether the stream has passed this point.
+    pub(crate) fn passed(&self, patience: Patience) -> DeviceResult<bool> {
+        if self.passed.load(Ordering::Acquire) {
+            return Ok(true);
+        }
+        let deadline = self.recorded + self.device.0.properties.event_latency;
+        let passed = self.device.relaxed(|backend| {
+            if patience == Patience::Endless {
+                return backend.synchronize_event(self.event).map(|()| true);
+            }
+            while !backend.query_event(self.event)? {
+                if patience == Patience::None || Instant::now() >= deadline {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        })?;
+        self.passed.fetch_or(passed, Ordering::Release);
+        Ok(passed)
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        self.device.0.spare_events.lock().push(self.event);
+    }
+}
+
+impl Stream {
+    /// The current end of a stream that is not capturing.
+    pub(crate) fn fence(&self) -> DeviceResult<Fence> {
+        Fence::record(self.device(), self.raw())
+    }
+
+    pub(crate) fn wait(&self, fence: &Fence) -> DeviceResult<()> {
+        self.device().backend().wait_event(self.raw(), fence.event)
+    }
+
+    /// The stream that this handle means on the calling thread, in a form that other threads can
+    /// reason about.
+    pub(crate) fn bind(&self) -> BoundStream {
+        BoundStream { stream: self.clone(), key: self.key() }
+    }
+}
+
+/// One particular stream, whichever thread looks at it.
+#[derive(Clone)]
+pub(crate) struct BoundStream {
+    stream: Stream,
+    key: StreamKey,
+}
+
+impl BoundStream {
+    #[inline]
+    pub(crate) fn key(&self) -> StreamKey {
+        self.key
+    }
+
+    /// A handle for the stream, unless it is another thread's per-thread stream, which has none.
+    pub(crate) fn local(&self) -> Option<&Stream> {
+        (self.stream.key() == self.key).then_some(&self.stream)
+    }
+
+    /// Whether nobody can queue work on the stream any more.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        self.stream.is_only_handle()
+    }
+
+    /// A fence behind all the real work queued so far, or `None` while a capture hides it.
+    pub(crate) fn fence(&self) -> DeviceResult<Option<Arc<Fence>>> {
+        let device = self.stream.device();
+        let origins = device.0.origins.read();
+        if let Some((_, fence)) = origins.iter().find(|(key, _)| *key == self.key) {
+            return Ok(Some(fence.clone()));
+        }
+        // Work on the legacy stream waits for every per-thread stream, so it can stand in for one.
+        let raw = self.local().map_or(RawStream::LEGACY, Stream::raw);
+        let runs = || device.backend().capture_status(raw).map(|now| now == CaptureStatus::None);
+        if !runs()? {
+            return Ok(None);
+        }
+        let fence = Fence::record(device, raw)?;
+        // Someone else's capture may have begun in between. Recording did it no harm; a query would.
+        Ok(runs()?.then(|| Arc::new(fence)))
+    }
+}
+
+impl PartialEq for BoundStream {
+    fn eq(&self, other: &Self) -> bool {
+        self.key == other.key
+    }
+}

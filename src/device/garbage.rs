@@ -1,0 +1,48 @@
+//! Driver objects that have been dropped but not yet destroyed.
+
+use super::backend::{CaptureStatus, RawExecutable, RawStream};
+use super::stream::Owner;
+use super::{Device, DeviceResult};
+
+pub(super) enum Garbage {
+    Stream(RawStream, Owner),
+    Graph(RawExecutable),
+}
+
+impl Device {
+    pub(super) fn discard(&self, garbage: Garbage) {
+        self.0.garbage.lock().push(garbage);
+    }
+
+    /// Destroys what has been dropped. This runs foreign destructors, so hold no lock.
+    pub(crate) fn sweep(&self) {
+        let mut garbage = std::mem::take(&mut *self.0.garbage.lock());
+        if garbage.is_empty() {
+            return;
+        }
+        let swept = self.relaxed(|_| {
+            garbage.retain(|item| !self.destroy(item).unwrap_or(false));
+            Ok(())
+        });
+        if let Err(error) = swept {
+            tracing::debug!(%error, "driver objects are kept for the next sweep");
+        }
+        self.0.garbage.lock().append(&mut garbage);
+    }
+
+    /// Destroys `garbage`, unless that has to wait.
+    fn destroy(&self, garbage: &Garbage) -> DeviceResult<bool> {
+        match *garbage {
+            Garbage::Stream(stream, ref owner) => {
+                if self.backend().capture_status(stream)? != CaptureStatus::None {
+                    return Ok(false);
+                }
+                if let Owner::Device = owner {
+                    self.backend().destroy_stream(stream)?;
+                }
+            }
+            Garbage::Graph(graph) => self.backend().destroy_graph(graph)?,
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,46 @@
+//! The part of a capture's graph that lies behind a stream.
+
+use ahash::AHashSet;
+use smallvec::SmallVec;
+
+use super::DeviceResult;
+
+/// A node of a graph under capture.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Node(pub(super) u64);
+
+pub(crate) type Nodes = SmallVec<[Node; 2]>;
+
+/// Whether the caller has been told about a node before.
+pub(crate) type Known<'a> = &'a dyn Fn(Node) -> bool;
+
+pub(crate) struct History {
+    /// The nodes that the stream's next node would depend on.
+    pub frontier: Nodes,
+    /// The frontier and its ancestors, less those known before, each with its dependencies.
+    /// A node comes after all that it depends on.
+    pub new_nodes: Vec<(Node, Nodes)>,
+}
+
+impl History {
+    pub(super) fn walk(
+        frontier: Nodes,
+        known: Known<'_>,
+        dependencies_of: impl Fn(Node) -> DeviceResult<Nodes>,
+    ) -> DeviceResult<Self> {
+        let mut new_nodes = Vec::new();
+        let mut seen = AHashSet::new();
+        // Depth first with no recursion: a graph can be one chain of a million nodes.
+        let mut stack: Vec<_> = frontier.iter().map(|&node| (node, None)).collect();
+        while let Some((node, dependencies)) = stack.pop() {
+            if let Some(dependencies) = dependencies {
+                new_nodes.push((node, dependencies));
+            } else if !known(node) && seen.insert(node) {
+                let dependencies = dependencies_of(node)?;
+                stack.push((node, Some(dependencies.clone())));
+                stack.extend(dependencies.into_iter().map(|node| (node, None)));
+            }
+        }
+        Ok(Self { frontier, new_nodes })
+    }
+}

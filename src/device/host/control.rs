@@ -1,0 +1,66 @@
+//! Setting up a host device, and making it fail.
+
+use std::fmt;
+use std::ops::{Range, RangeBounds};
+
+use super::Host;
+
+/// How to build a host device.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct HostOptions {
+    pub(super) capacity: u64,
+    pub(super) seed: u64,
+}
+
+impl Default for HostOptions {
+    fn default() -> Self {
+        Self { capacity: 80 << 30, seed: 0 }
+    }
+}
+
+impl HostOptions {
+    /// The device's memory in bytes; 80 GiB by default. Only the bytes that are touched take the
+    /// host's.
+    pub fn capacity(self, capacity: u64) -> Self {
+        Self { capacity, ..self }
+    }
+
+    /// Chooses the order in which work on different streams and graph branches runs.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+}
+
+/// What a test can do with a host device and not with a GPU.
+#[derive(Clone, Copy)]
+pub struct HostControl<'a>(&'a Host);
+
+impl<'a> HostControl<'a> {
+    pub(in crate::device) fn new(host: &'a Host) -> Self {
+        Self(host)
+    }
+
+    /// How many calls the device has answered, failed ones included.
+    pub fn calls(&self) -> u64 {
+        self.0.0.lock().calls
+    }
+
+    /// Makes calls fail, counting the next call as 0: `3..4` fails one, `3..` all from then on, and
+    /// `0..0` none.
+    pub fn fail_calls(&self, calls: impl RangeBounds<u64>) {
+        let mut state = self.0.0.lock();
+        state.failing = (state.calls, (calls.start_bound().cloned(), calls.end_bound().cloned()));
+    }
+
+    /// Whether every address in `span` is backed by memory.
+    pub fn is_mapped(&self, span: Range<u64>) -> bool {
+        self.0.0.lock().memory.is_mapped(&span)
+    }
+}
+
+impl fmt::Debug for HostControl<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostControl").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,173 @@
+//! The host device's memory: real addresses, whose pages the kernel commits on first touch.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use bytemuck::Pod;
+use rangemap::RangeSet;
+
+use super::refuse;
+use crate::device::{DeviceErrorKind as Kind, DeviceResult, PAGE};
+
+/// Every address in `mapped` is readable and writable, and only this value reaches it.
+pub(super) struct Memory {
+    capacity: u64,
+    used: u64,
+    /// By start.
+    reservations: BTreeMap<u64, Reservation>,
+    /// The end of each mapping, by its start.
+    mappings: BTreeMap<u64, u64>,
+    /// The union of `mappings`.
+    mapped: RangeSet<u64>,
+}
+
+/// Addresses aligned to a [`PAGE`], inside a larger mapping of the process.
+struct Reservation {
+    end: u64,
+    outer: Range<u64>,
+}
+
+impl Memory {
+    pub(super) fn new(capacity: u64) -> Self {
+        let (reservations, mappings, mapped) = Default::default();
+        Self { capacity, used: 0, reservations, mappings, mapped }
+    }
+
+    pub(super) fn free_bytes(&self) -> u64 {
+        self.capacity - self.used
+    }
+
+    pub(super) fn reserve(&mut self, len: u64) -> DeviceResult<u64> {
+        // SAFETY: with no address given, this replaces nothing.
+        let Some(outer) = (unsafe { blank(0..len + PAGE, 0) }) else {
+            return refuse(
+                "reserve",
+                Kind::OutOfMemory,
+                "the process has no such range of addresses",
+            );
+        };
+        let start = outer.start.next_multiple_of(PAGE);
+        self.reservations.insert(start, Reservation { end: start + len, outer });
+        Ok(start)
+    }
+
+    pub(super) fn unreserve(&mut self, span: Range<u64>) -> DeviceResult<()> {
+        let whole = self.reservations.get(&span.start).is_some_and(|found| found.end == span.end);
+        if !whole || self.mapped.overlaps(&span) {
+            return refuse("unreserve", Kind::InvalidValue, "not one whole, unmapped reservation");
+        }
+        self.reservations.remove(&span.start);
+        Ok(())
+    }
+
+    pub(super) fn map(&mut self, span: Range<u64>) -> DeviceResult<()> {
+        let reservation = self.reservations.range(..=span.start).next_back();
+        let reserved = reservation.is_some_and(|(_, reservation)| span.end <= reservation.end);
+        let aligned = span.start.is_multiple_of(PAGE) && span.end.is_multiple_of(PAGE);
+        if span.is_empty() || !reserved || !aligned || self.mapped.overlaps(&span) {
+            return refuse("map", Kind::InvalidValue, "not whole, reserved and unmapped pages");
+        }
+        let len = span.end - span.start;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: the span lies inside a reservation of ours.
+        let commit = || unsafe { libc::mprotect(span.start as _, len as _, access) } == 0;
+        if len > self.free_bytes() || !commit() {
+            return refuse("map", Kind::OutOfMemory, "out of memory");
+        }
+        self.used += len;
+        self.mappings.insert(span.start, span.end);
+        self.mapped.insert(span);
+        Ok(())
+    }
+
+    pub(super) fn unmap(&mut self, span: Range<u64>) -> DeviceResult<()> {
+        if self.mappings.get(&span.start) != Some(&span.end) {
+            return refuse("unmap", Kind::InvalidValue, "not one whole mapping");
+        }
+        self.used -= span.end - span.start;
+        self.mappings.remove(&span.start);
+        self.mapped.remove(span.clone());
+        // SAFETY: the span is ours, and `&mut self` shows that no slice of it is alive. Should this
+        // fail, the old pages merely stay until the reservation goes.
+        unsafe { blank(span, libc::MAP_FIXED) };
+        Ok(())
+    }
+
+    pub(super) fn allocate_segment(&mut self, len: u64) -> DeviceResult<u64> {
+        let start = self.reserve(len)?;
+        self.map(start..start + len).inspect_err(|_| _ = self.reservations.remove(&start))?;
+        Ok(start)
+    }
+
+    pub(super) fn free_segment(&mut self, start: u64) -> DeviceResult<()> {
+        let end = self.reservations.get(&start).map_or(start, |reservation| reservation.end);
+        self.unmap(start..end)?;
+        self.unreserve(start..end)
+    }
+
+    pub(super) fn is_mapped(&self, span: &Range<u64>) -> bool {
+        self.mapped.get(&span.start).is_some_and(|run| span.end <= run.end)
+    }
+
+    pub(super) fn bytes(&mut self, start: u64, len: usize) -> DeviceResult<&mut [u8]> {
+        if len == 0 {
+            return Ok(&mut []);
+        }
+        if !self.is_mapped(&(start..start.saturating_add(len as u64))) {
+            let detail = format!("{len} bytes at {start:#x} are not mapped");
+            return refuse("device work", Kind::IllegalAddress, detail);
+        }
+        // SAFETY: the bytes are mapped, and the slice borrows the only way to them.
+        Ok(unsafe { std::slice::from_raw_parts_mut(start as *mut u8, len) })
+    }
+}
+
+/// Maps inaccessible, uncommitted pages.
+///
+/// # Safety
+/// With `MAP_FIXED`, `span` must be the caller's, and no longer in use.
+unsafe fn blank(span: Range<u64>, flags: i32) -> Option<Range<u64>> {
+    let flags = flags | libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+    let len = span.end - span.start;
+    // SAFETY: the caller vouches for what is replaced.
+    let start = unsafe { libc::mmap(span.start as _, len as _, libc::PROT_NONE, flags, -1, 0) };
+    (start != libc::MAP_FAILED).then(|| {
+        // SAFETY: only advice, on the new mapping. Without it, one byte touched commits 2 MiB.
+        _ = unsafe { libc::madvise(start, len as _, libc::MADV_NOHUGEPAGE) };
+        start as u64..start as u64 + len
+    })
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: `reserve` made this mapping, and nothing refers to it any more.
+        unsafe { libc::munmap(self.outer.start as _, (self.outer.end - self.outer.start) as _) };
+    }
+}
+
+/// A host device's memory, as a [`HostKernel`](crate::HostKernel) sees it.
+///
+/// An access to unmapped memory is an error. A kernel that returns one faults the device for good,
+/// as it would a GPU.
+pub struct HostMemory<'a>(pub(super) &'a mut Memory);
+
+impl HostMemory<'_> {
+    /// Copies `count` values from `address`.
+    pub fn read<T: Pod>(&mut self, address: u64, count: usize) -> DeviceResult<Vec<T>> {
+        let bytes = self.0.bytes(address, count.saturating_mul(size_of::<T>()))?;
+        Ok(bytemuck::pod_collect_to_vec(bytes))
+    }
+
+    /// Copies `values` to `address`.
+    pub fn write<T: Pod>(&mut self, address: u64, values: &[T]) -> DeviceResult<()> {
+        let bytes = bytemuck::cast_slice(values);
+        self.0.bytes(address, bytes.len())?.copy_from_slice(bytes);
+        Ok(())
+    }
+}
+
+impl std::fmt::Debug for HostMemory<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("HostMemory").finish_non_exhaustive()
+    }
+}

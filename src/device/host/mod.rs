@@ -1,0 +1,313 @@
+//! A device in host memory that keeps the driver's rules, so that bugs show without a GPU.
+
+mod capture;
+mod control;
+mod memory;
+mod queues;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ahash::AHashMap;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::backend::*;
+use super::history::{History, Known};
+use super::{
+    CaptureMode, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel, StreamKey,
+};
+use capture::{Captured, Captures, Graph};
+pub use control::{HostControl, HostOptions};
+pub use memory::HostMemory;
+use memory::Memory;
+use queues::{Point, Queues, Work};
+
+pub(super) struct Host(Mutex<State>);
+
+struct State {
+    memory: Memory,
+    queues: Queues,
+    captures: Captures,
+    events: Vec<Event>,
+    kernels: Vec<HostKernel>,
+    graphs: AHashMap<RawExecutable, Arc<Graph>>,
+    last_handle: u64,
+    calls: u64,
+    /// Which calls fail, counted from which.
+    failing: (u64, (Bound<u64>, Bound<u64>)),
+    /// The first error of the work that has run. As on a GPU, it ends the device.
+    fault: Option<DeviceError>,
+}
+
+#[derive(Clone)]
+enum Event {
+    Unrecorded,
+    Real(Point),
+    Captured(Captured),
+}
+
+fn refuse<T>(call: &'static str, kind: Kind, why: impl Into<Cow<'static, str>>) -> DeviceResult<T> {
+    Err(DeviceError::new(call, kind, why))
+}
+
+impl Host {
+    pub(super) fn new(options: HostOptions) -> (Self, Properties) {
+        let state = State {
+            memory: Memory::new(options.capacity),
+            queues: Queues::new(options.seed),
+            captures: Captures::default(),
+            events: Vec::new(),
+            kernels: Vec::new(),
+            graphs: AHashMap::new(),
+            last_handle: RawStream::PER_THREAD.0,
+            calls: 0,
+            failing: (0, (Bound::Included(0), Bound::Excluded(0))),
+            fault: None,
+        };
+        let properties = Properties {
+            name: "host".to_owned(),
+            capacity: options.capacity,
+            virtual_memory: true,
+            event_latency: Duration::ZERO,
+        };
+        (Self(Mutex::new(state)), properties)
+    }
+
+    /// Counts a call, and fails it if a test has asked for that.
+    fn call(&self, call: &'static str) -> DeviceResult<MutexGuard<'_, State>> {
+        let mut state = self.0.lock();
+        let (first, failing) = state.failing;
+        state.calls += 1;
+        if failing.contains(&(state.calls - 1 - first)) {
+            return refuse(call, Kind::Other, "an injected fault");
+        }
+        state.fault.clone().map_or(Ok(state), Err)
+    }
+
+    /// A call that captures forbid, unless the thread is in relaxed mode.
+    fn unsafe_call(&self, call: &'static str) -> DeviceResult<MutexGuard<'_, State>> {
+        let mut state = self.call(call)?;
+        state.captures.forbid_unless_relaxed(call)?;
+        Ok(state)
+    }
+
+    /// Captures or queues `work`, provided that the memory it is known to touch is mapped.
+    fn submit(
+        &self,
+        call: &'static str,
+        stream: RawStream,
+        work: Work,
+        touches: &[Range<u64>],
+    ) -> DeviceResult<()> {
+        let (mut state, stream) = (self.call(call)?, StreamKey::of(stream));
+        if !touches.iter().all(|span| state.memory.is_mapped(span)) {
+            return refuse(call, Kind::InvalidValue, "the memory is not mapped");
+        }
+        if let Some(work) = state.captures.add(call, stream, work)? {
+            state.queues.push(stream, work);
+        }
+        Ok(())
+    }
+
+    /// A call that returns once `stream` is idle.
+    fn drain(&self, call: &'static str, stream: RawStream) -> DeviceResult<MutexGuard<'_, State>> {
+        let (mut state, stream) = (self.unsafe_call(call)?, StreamKey::of(stream));
+        state.captures.forbid(call, stream)?;
+        let end = state.queues.end(stream);
+        state.run(|queues, memory| queues.run_to(end, memory))?;
+        Ok(state)
+    }
+}
+
+impl State {
+    fn run(
+        &mut self,
+        run: impl FnOnce(&mut Queues, &mut Memory) -> DeviceResult<()>,
+    ) -> DeviceResult<()> {
+        run(&mut self.queues, &mut self.memory)
+            .inspect_err(|fault| self.fault = Some(fault.clone()))
+    }
+
+    /// Where `event` was recorded, for a call that cannot take a captured one.
+    fn point(&mut self, call: &'static str, event: RawEvent) -> DeviceResult<Option<Point>> {
+        match &self.events[event.0 as usize] {
+            Event::Unrecorded => Ok(None),
+            Event::Real(point) => Ok(Some(*point)),
+            Event::Captured(event) => self.captures.forbid_event(call, event),
+        }
+    }
+
+    fn new_handle(&mut self) -> u64 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+}
+
+impl Backend for Host {
+    fn exchange_capture_mode(&self, mode: CaptureMode) -> DeviceResult<CaptureMode> {
+        Ok(capture::THREAD_MODE.replace(mode))
+    }
+
+    fn free_bytes(&self) -> DeviceResult<u64> {
+        Ok(self.call("free_bytes")?.memory.free_bytes())
+    }
+
+    fn reserve(&self, len: u64) -> DeviceResult<u64> {
+        self.call("reserve")?.memory.reserve(len)
+    }
+
+    fn unreserve(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.call("unreserve")?.memory.unreserve(span)
+    }
+
+    fn map(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.call("map")?.memory.map(span)
+    }
+
+    fn unmap(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.call("unmap")?.memory.unmap(span)
+    }
+
+    fn allocate_segment(&self, len: u64) -> DeviceResult<u64> {
+        self.unsafe_call("allocate_segment")?.memory.allocate_segment(len)
+    }
+
+    fn free_segment(&self, address: u64) -> DeviceResult<()> {
+        self.unsafe_call("free_segment")?.memory.free_segment(address)
+    }
+
+    fn create_stream(&self) -> DeviceResult<RawStream> {
+        Ok(RawStream(self.call("create_stream")?.new_handle()))
+    }
+
+    fn destroy_stream(&self, stream: RawStream) -> DeviceResult<()> {
+        self.call("destroy_stream")?.captures.forbid("destroy_stream", StreamKey::of(stream))
+    }
+
+    fn synchronize_stream(&self, stream: RawStream) -> DeviceResult<()> {
+        self.drain("synchronize_stream", stream).map(drop)
+    }
+
+    fn fill(&self, stream: RawStream, to: Range<u64>, byte: u8) -> DeviceResult<()> {
+        self.submit("fill", stream, Work::Fill { to: to.clone(), byte }, &[to])
+    }
+
+    fn copy(&self, stream: RawStream, to: Range<u64>, from: u64) -> DeviceResult<()> {
+        let source = from..from + (to.end - to.start);
+        self.submit("copy", stream, Work::Copy { to: to.clone(), from }, &[to, source])
+    }
+
+    fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {
+        HostMemory(&mut self.drain("upload", stream)?.memory).write(to, from)
+    }
+
+    fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()> {
+        to.copy_from_slice(self.drain("download", stream)?.memory.bytes(from, to.len())?);
+        Ok(())
+    }
+
+    fn load_kernel(&self, _: &str, _: &str, host: HostKernel) -> DeviceResult<RawKernel> {
+        let kernels = &mut self.call("load_kernel")?.kernels;
+        kernels.push(host);
+        Ok(RawKernel(kernels.len() as u64 - 1))
+    }
+
+    unsafe fn launch_kernel(
+        &self,
+        stream: RawStream,
+        kernel: RawKernel,
+        _: u32,
+        words: &[u64],
+    ) -> DeviceResult<()> {
+        let body = self.0.lock().kernels[kernel.0 as usize];
+        self.submit("launch_kernel", stream, Work::Kernel { body, words: words.into() }, &[])
+    }
+
+    fn create_event(&self) -> DeviceResult<RawEvent> {
+        let events = &mut self.call("create_event")?.events;
+        events.push(Event::Unrecorded);
+        Ok(RawEvent(events.len() as u64 - 1))
+    }
+
+    fn record_event(&self, event: RawEvent, stream: RawStream) -> DeviceResult<()> {
+        let (mut state, stream) = (self.call("record_event")?, StreamKey::of(stream));
+        state.events[event.0 as usize] = match state.captures.record(stream)? {
+            Some(captured) => Event::Captured(captured),
+            None => Event::Real(state.queues.end(stream)),
+        };
+        Ok(())
+    }
+
+    fn wait_event(&self, stream: RawStream, event: RawEvent) -> DeviceResult<()> {
+        let (mut state, stream) = (self.call("wait_event")?, StreamKey::of(stream));
+        match state.events[event.0 as usize].clone() {
+            Event::Unrecorded => Ok(()),
+            Event::Captured(event) => state.captures.join(stream, &event),
+            Event::Real(point) => state
+                .captures
+                .forbid("wait_event", stream)
+                .map(|()| state.queues.wait(stream, point)),
+        }
+    }
+
+    fn query_event(&self, event: RawEvent) -> DeviceResult<bool> {
+        let mut state = self.unsafe_call("query_event")?;
+        let point = state.point("query_event", event)?;
+        state.run(Queues::tick)?;
+        Ok(point.is_none_or(|point| state.queues.passed(point)))
+    }
+
+    fn synchronize_event(&self, event: RawEvent) -> DeviceResult<()> {
+        let mut state = self.unsafe_call("synchronize_event")?;
+        let point = state.point("synchronize_event", event)?;
+        point.map_or(Ok(()), |point| state.run(|queues, memory| queues.run_to(point, memory)))
+    }
+
+    fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()> {
+        self.call("begin_capture")?.captures.begin(StreamKey::of(stream), mode)
+    }
+
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawExecutable> {
+        let graph = self.0.lock().captures.end(StreamKey::of(stream))?;
+        let mut state = self.call("instantiate")?;
+        let handle = RawExecutable(state.new_handle());
+        state.graphs.insert(handle, Arc::new(graph));
+        Ok(handle)
+    }
+
+    fn abort_capture(&self, stream: RawStream) {
+        _ = self.0.lock().captures.end(StreamKey::of(stream));
+    }
+
+    fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus> {
+        Ok(self.call("capture_status")?.captures.status(StreamKey::of(stream)))
+    }
+
+    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History> {
+        self.call("capture_history")?.captures.history(StreamKey::of(stream), known)
+    }
+
+    fn retain_in_capture(&self, stream: RawStream, value: Box<dyn Send>) -> DeviceResult<()> {
+        self.call("retain_in_capture")?.captures.retain(StreamKey::of(stream), value)
+    }
+
+    fn launch_graph(&self, graph: RawExecutable, stream: RawStream) -> DeviceResult<()> {
+        let (mut state, stream) = (self.call("launch_graph")?, StreamKey::of(stream));
+        state.captures.forbid("launch_graph", stream)?;
+        let graph = state.graphs[&graph].clone();
+        for work in graph.schedule(state.queues.rng()) {
+            state.queues.push(stream, work);
+        }
+        state.queues.push(stream, Work::Retire { _graph: graph });
+        Ok(())
+    }
+
+    fn destroy_graph(&self, graph: RawExecutable) -> DeviceResult<()> {
+        self.unsafe_call("destroy_graph")?.graphs.remove(&graph);
+        Ok(())
+    }
+}

@@ -1,0 +1,51 @@
+//! Address reservations, and the pages behind them.
+
+use std::ops::Range;
+
+use super::{Device, DeviceResult};
+use crate::Result;
+
+/// Device memory is backed in multiples of this.
+pub(crate) const PAGE: u64 = 2 << 20;
+
+impl Device {
+    /// All of the device's memory, in bytes.
+    pub fn capacity(&self) -> u64 {
+        self.0.properties.capacity
+    }
+
+    /// The bytes that no program holds, by the driver's own count.
+    pub fn free_bytes(&self) -> Result<u64> {
+        Ok(self.relaxed(|backend| backend.free_bytes())?)
+    }
+
+    pub(crate) fn has_virtual_memory(&self) -> bool {
+        self.0.properties.virtual_memory
+    }
+
+    pub(crate) fn reserve(&self, len: u64) -> DeviceResult<Range<u64>> {
+        self.relaxed(|backend| backend.reserve(len)).map(|start| start..start + len)
+    }
+
+    pub(crate) fn unreserve(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.unreserve(span))
+    }
+
+    pub(crate) fn map(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.map(span))
+    }
+
+    /// Takes effect at once: no queued work may still touch `span`.
+    pub(crate) fn unmap(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.unmap(span))
+    }
+
+    pub(crate) fn allocate_segment(&self, len: u64) -> DeviceResult<Range<u64>> {
+        self.relaxed(|backend| backend.allocate_segment(len)).map(|start| start..start + len)
+    }
+
+    /// The driver may wait for the whole device here.
+    pub(crate) fn free_segment(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.free_segment(span.start))
+    }
+}

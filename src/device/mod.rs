@@ -1,0 +1,152 @@
+//! Memory, streams, events and capture, on a GPU or on the host.
+//!
+//! Two rules hold for everything here, so that the layers above need not think about other
+//! people's captures: calls that a capture forbids are made in relaxed mode, and a drop only
+//! queues its driver call for the next [`Device::sweep`].
+#![allow(unsafe_code)]
+
+mod backend;
+mod capture;
+mod cuda;
+mod error;
+mod fence;
+mod garbage;
+mod history;
+mod host;
+mod kernel;
+mod memory;
+mod stream;
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+
+use backend::{Backend, Properties, RawEvent};
+pub(crate) use backend::{CaptureId, CaptureStatus};
+pub(crate) use capture::OwnCapture;
+pub use capture::{CaptureMode, RawGraph};
+pub(crate) use error::DeviceResult;
+pub use error::{DeviceError, DeviceErrorKind};
+pub(crate) use fence::{BoundStream, Fence, Patience};
+use garbage::Garbage;
+pub(crate) use history::{Node, Nodes};
+pub use host::{HostControl, HostMemory, HostOptions};
+pub use kernel::{HostKernel, Kernel};
+pub(crate) use memory::PAGE;
+pub use stream::Stream;
+pub(crate) use stream::StreamKey;
+
+use crate::Result;
+
+/// A GPU's primary context, or a host device that behaves like one. Clones are the same device.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+struct Shared {
+    backend: Box<dyn Backend>,
+    properties: Properties,
+    garbage: Mutex<Vec<Garbage>>,
+    spare_events: Mutex<Vec<RawEvent>>,
+    /// For each capture that we began, its stream and where that stream's real work ends.
+    /// Held for writing while a capture begins, so that no fence is recorded at that moment.
+    origins: RwLock<Vec<fence::Origin>>,
+}
+
+impl Device {
+    fn new(backend: impl Backend, properties: Properties) -> Self {
+        Self(Arc::new(Shared {
+            backend: Box::new(backend),
+            properties,
+            garbage: Mutex::default(),
+            spare_events: Mutex::default(),
+            origins: RwLock::default(),
+        }))
+    }
+
+    /// GPU `ordinal`. On a machine with no GPU, device 0 is a process-wide host device.
+    ///
+    /// A driver that is installed but broken is an error, and not a reason to use the host.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        static HOST: std::sync::OnceLock<Device> = std::sync::OnceLock::new();
+        match Self::open_cuda(ordinal) {
+            Err(error) if error.kind() == DeviceErrorKind::NoGpu && ordinal == 0 => {
+                Ok(HOST.get_or_init(|| Self::host(HostOptions::default())).clone())
+            }
+            result => Ok(result?),
+        }
+    }
+
+    /// GPU `ordinal`, or an error if there is none. The driver is loaded on first use.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Ok(Self::open_cuda(ordinal)?)
+    }
+
+    fn open_cuda(ordinal: usize) -> DeviceResult<Self> {
+        static GPUS: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+        let mut gpus = GPUS.lock();
+        if let Some(device) = gpus.get(&ordinal) {
+            return Ok(device.clone());
+        }
+        let (backend, properties) = cuda::Cuda::open(ordinal)?;
+        Ok(gpus.entry(ordinal).or_insert(Self::new(backend, properties)).clone())
+    }
+
+    /// A new host device, separate from all others.
+    pub fn host(options: HostOptions) -> Self {
+        let (backend, properties) = host::Host::new(options);
+        Self::new(backend, properties)
+    }
+
+    /// The GPU's model, or `"host"`.
+    pub fn name(&self) -> &str {
+        &self.0.properties.name
+    }
+
+    /// Whether this is a host device rather than a GPU.
+    pub fn is_host(&self) -> bool {
+        self.host_control().is_some()
+    }
+
+    /// A host device's controls for tests, or `None` for a GPU.
+    pub fn host_control(&self) -> Option<HostControl<'_>> {
+        (self.backend() as &dyn Any).downcast_ref().map(HostControl::new)
+    }
+
+    /// The `CUcontext` of a GPU.
+    pub(crate) fn cuda_context(&self) -> Option<u64> {
+        (self.backend() as &dyn Any).downcast_ref().map(cuda::Cuda::context)
+    }
+
+    fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
+    }
+
+    /// Makes `calls` in relaxed mode, where they cannot invalidate a capture on another stream.
+    fn relaxed<T>(&self, calls: impl FnOnce(&dyn Backend) -> DeviceResult<T>) -> DeviceResult<T> {
+        let mode = self.backend().exchange_capture_mode(CaptureMode::Relaxed)?;
+        let result = calls(self.backend());
+        // The calls have had their effect, so theirs is the result that the caller needs.
+        if let Err(error) = self.backend().exchange_capture_mode(mode) {
+            tracing::warn!(%error, "the thread stays in relaxed capture mode");
+        }
+        result
+    }
+}
+
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}

@@ -1,0 +1,192 @@
+//! Streams, and the work that can be queued on one.
+
+use std::cell::Cell;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::backend::{CaptureStatus, RawStream};
+use super::garbage::Garbage;
+use super::{Device, DeviceResult, Fence};
+use crate::{Error, Result};
+
+/// A queue of device work. Clones are the same stream.
+///
+/// Make one with [`Device::new_stream`], or from a cudarc stream with [`Stream::from_cudarc`].
+#[derive(Clone)]
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    device: Device,
+    raw: RawStream,
+    owner: Option<Owner>,
+}
+
+/// Who destroys a stream. The default streams have no owner.
+pub(super) enum Owner {
+    Device,
+    Foreign { _keep_alive: Box<dyn Send + Sync> },
+}
+
+/// Tells streams apart, including each thread's per-thread stream from the others'.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct StreamKey(u64);
+
+impl StreamKey {
+    /// The key of the calling thread's per-thread stream. No handle has the top bit set.
+    #[inline]
+    pub(crate) fn of_this_thread() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
+        thread_local!(static KEY: Cell<u64> = const { Cell::new(0) });
+        if KEY.get() == 0 {
+            KEY.set(NEXT.fetch_add(1, Ordering::Relaxed));
+        }
+        Self(KEY.get())
+    }
+
+    #[inline]
+    pub(super) fn of(stream: RawStream) -> Self {
+        if stream == RawStream::PER_THREAD { Self::of_this_thread() } else { Self(stream.0) }
+    }
+
+    /// Whether this stream and the legacy stream wait for each other.
+    pub(super) fn is_per_thread(self) -> bool {
+        self.0 >> 63 == 1
+    }
+}
+
+impl Device {
+    /// A new stream that does not synchronise with the legacy default stream.
+    pub fn new_stream(&self) -> Result<Stream> {
+        self.sweep();
+        let raw = self.relaxed(|backend| backend.create_stream())?;
+        Ok(self.stream(raw, Some(Owner::Device)))
+    }
+
+    /// The legacy default stream. It cannot be captured.
+    pub fn legacy_stream(&self) -> Stream {
+        self.stream(RawStream::LEGACY, None)
+    }
+
+    /// The per-thread default stream: a different stream on each thread that uses the handle.
+    pub fn per_thread_stream(&self) -> Stream {
+        self.stream(RawStream::PER_THREAD, None)
+    }
+
+    /// Wraps a `CUstream` that someone else made.
+    ///
+    /// # Safety
+    /// `handle` must be a stream of this device for as long as `owner` lives.
+    pub(crate) unsafe fn adopt_stream(&self, handle: u64, owner: Box<dyn Send + Sync>) -> Stream {
+        match RawStream(handle) {
+            RawStream(0) | RawStream::LEGACY => self.legacy_stream(),
+            RawStream::PER_THREAD => self.per_thread_stream(),
+            raw => self.stream(raw, Some(Owner::Foreign { _keep_alive: owner })),
+        }
+    }
+
+    fn stream(&self, raw: RawStream, owner: Option<Owner>) -> Stream {
+        Stream(Arc::new(Shared { device: self.clone(), raw, owner }))
+    }
+}
+
+impl Stream {
+    /// The device that runs this stream's work.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Blocks until the work queued so far has run.
+    ///
+    /// On a capturing stream this is an error that leaves the capture intact.
+    pub fn synchronize(&self) -> Result<()> {
+        self.refuse_capture("synchronise")?;
+        Ok(self.device().relaxed(|backend| backend.synchronize_stream(self.raw()))?)
+    }
+
+    /// Makes this stream's later work wait for the work queued on `other` so far.
+    ///
+    /// If `other` is capturing, this stream joins its capture: that is how a capture forks, and
+    /// the same call the other way round joins the fork.
+    pub fn wait_for(&self, other: &Stream) -> Result<()> {
+        self.device().check_stream(other)?;
+        Ok(self.wait(&Fence::record(self.device(), other.raw())?)?)
+    }
+
+    /// Whether work sent to this stream is captured instead of run.
+    pub fn is_capturing(&self) -> Result<bool> {
+        Ok(matches!(self.status()?, CaptureStatus::Active(_) | CaptureStatus::Invalidated))
+    }
+
+    /// The `CUstream`.
+    pub(crate) fn handle(&self) -> u64 {
+        self.raw().0
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> RawStream {
+        self.0.raw
+    }
+
+    pub(super) fn is_only_handle(&self) -> bool {
+        matches!(self.0.owner, Some(Owner::Device)) && Arc::strong_count(&self.0) == 1
+    }
+
+    /// Which stream this handle means on the calling thread.
+    #[inline]
+    pub(crate) fn key(&self) -> StreamKey {
+        StreamKey::of(self.raw())
+    }
+
+    pub(crate) fn status(&self) -> DeviceResult<CaptureStatus> {
+        self.device().backend().capture_status(self.raw())
+    }
+
+    /// Fails, without harm to the capture, if `action` would invalidate one.
+    pub(crate) fn refuse_capture(&self, action: &'static str) -> Result<()> {
+        match self.status()? {
+            CaptureStatus::None => Ok(()),
+            _ => Err(Error::Capturing { action }),
+        }
+    }
+
+    pub(crate) fn fill(&self, to: Range<u64>, byte: u8) -> DeviceResult<()> {
+        self.device().backend().fill(self.raw(), to, byte)
+    }
+
+    pub(crate) fn copy(&self, to: Range<u64>, from: u64) -> DeviceResult<()> {
+        self.device().backend().copy(self.raw(), to, from)
+    }
+
+    pub(crate) fn upload(&self, to: u64, from: &[u8]) -> DeviceResult<()> {
+        self.device().relaxed(|backend| backend.upload(self.raw(), to, from))
+    }
+
+    pub(crate) fn download(&self, to: &mut [u8], from: u64) -> DeviceResult<()> {
+        self.device().relaxed(|backend| backend.download(self.raw(), to, from))
+    }
+}
+
+impl Device {
+    /// Fails if `stream` belongs to another device.
+    #[inline]
+    pub(crate) fn check_stream(&self, stream: &Stream) -> Result<()> {
+        if stream.device() == self { Ok(()) } else { Err(Error::ForeignDevice) }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Some(owner) = self.owner.take() {
+            self.device.discard(Garbage::Stream(self.raw, owner));
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:#x} on {})", self.handle(), self.device().name())
+    }
+}

@@ -1,0 +1,151 @@
+//! The crate's one error type.
+
+use crate::device::DeviceError;
+use crate::snapshot::{Bytes, LeakReport, OutOfMemory};
+
+/// The result of a graphpool call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. The allocator is usable after any of these.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A request could not be met, even with all idle memory released.
+    #[error("{0}")]
+    OutOfMemory(Box<OutOfMemory>),
+
+    /// A pool's live blocks are not those that were declared.
+    #[error("{0}")]
+    Leak(Box<LeakReport>),
+
+    /// A size is beyond any address space, and so is almost surely a bug in the caller.
+    #[error("cannot allocate {bytes} bytes ({}), which no device can address\nhelp: look for an overflow or a negative size", Bytes(*bytes as u64))]
+    #[non_exhaustive]
+    AbsurdSize {
+        /// The size that was asked for.
+        bytes: usize,
+    },
+
+    /// An address does not name a block that the address layer can act on.
+    #[error("address {address:#x} {problem}")]
+    #[non_exhaustive]
+    BadAddress {
+        /// The address as it was given.
+        address: u64,
+        /// What is there instead.
+        problem: AddressProblem,
+    },
+
+    /// A copy's two ends differ in size.
+    #[error("cannot copy between a buffer of {buffer} bytes and {other} bytes")]
+    #[non_exhaustive]
+    SizeMismatch {
+        /// The buffer's size.
+        buffer: usize,
+        /// The other end's size, or for a read, the whole values that fit.
+        other: usize,
+    },
+
+    /// A range of offsets does not lie within its buffer.
+    #[error("the range {range:?} is not within a buffer of {buffer} bytes")]
+    #[non_exhaustive]
+    OutOfBounds {
+        /// The range.
+        range: std::ops::Range<usize>,
+        /// The buffer's size.
+        buffer: usize,
+    },
+
+    /// A stream belongs to another device than the memory or graph that it was to be used with.
+    #[error(
+        "the stream belongs to another device or context\nhelp: use a stream of the allocator's own device"
+    )]
+    ForeignDevice,
+
+    /// An allocator was asked for memory on a stream that is capturing into another's pool.
+    #[error(
+        "the stream is capturing into pool {pool:?}, which belongs to another allocator\nhelp: allocate from the allocator that made the pool"
+    )]
+    #[non_exhaustive]
+    ForeignPool {
+        /// The pool's name.
+        pool: String,
+    },
+
+    /// A pool takes one capture at a time, and a capture goes into one pool.
+    #[error(
+        "pool {pool:?} is already capturing graph {graph:?}\nhelp: finish that capture first, or use another pool and stream"
+    )]
+    #[non_exhaustive]
+    PoolBusy {
+        /// The pool's name.
+        pool: String,
+        /// The name of the graph under capture.
+        graph: String,
+    },
+
+    /// CUDA cannot capture the legacy default stream.
+    #[error(
+        "the legacy default stream cannot be captured\nhelp: use a stream of your own, or the per-thread stream"
+    )]
+    LegacyStreamCapture,
+
+    /// The call cannot be made while the stream is capturing. The capture is unharmed.
+    #[error("cannot {action} while the stream is capturing")]
+    #[non_exhaustive]
+    Capturing {
+        /// What was attempted.
+        action: &'static str,
+    },
+
+    /// The call needs a stream that is capturing.
+    #[error("the stream is not capturing")]
+    NotCapturing,
+
+    /// The stream's capture has failed, and can only be ended.
+    #[error(
+        "the stream's capture has been invalidated by an earlier call\nhelp: synchronising, or waiting on work from outside, invalidates a capture"
+    )]
+    CaptureInvalidated,
+
+    /// The driver, or the host device, refused a call.
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+
+    /// The caller's own error, from [`Error::other`].
+    #[error(transparent)]
+    Other(Box<dyn std::error::Error + Send + Sync>),
+}
+
+impl Error {
+    /// Wraps any error, so that a capture's closure can return it.
+    pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+/// The same text as `Display`, so that `unwrap` and `?` in `main` show a report as it is meant to
+/// be read.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
+}
+
+/// What is wrong with the address in an [`Error::BadAddress`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum AddressProblem {
+    /// It is in no pool's memory.
+    #[error("is not in any pool: it came from another allocator, or its memory has been released")]
+    Unknown,
+    /// It is in a pool's memory, but in no live block.
+    #[error("is not allocated: it has been freed already, or never was a block")]
+    NotLive,
+    /// It is inside a live block, but not at its start.
+    #[error("is inside a block, not at its start")]
+    Interior,
+    /// Its block belongs to a [`Buffer`](crate::Buffer).
+    #[error("belongs to a Buffer: use the Buffer instead")]
+    OwnedByBuffer,
+}

@@ -1,0 +1,126 @@
+//! Finding the blocks in what a capture returns.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use crate::Buffer;
+
+/// A value that a capture can return: it knows which blocks it holds.
+///
+/// It is implemented for [`Buffer`], for the usual containers and tuples, and for `()`.
+///
+/// ```
+/// use graphpool::{Buffer, Claims, Outputs};
+///
+/// struct Tensor {
+///     storage: Buffer,
+///     shape: Vec<usize>,
+/// }
+///
+/// impl Outputs for Tensor {
+///     fn claim(&self, claims: &mut Claims) {
+///         self.storage.claim(claims);
+///     }
+/// }
+/// ```
+pub trait Outputs {
+    /// Adds every block that `self` holds to `claims`. Adding one twice does no harm.
+    fn claim(&self, claims: &mut Claims);
+}
+
+/// The blocks that a capture's outputs account for.
+///
+/// It is itself an [`Outputs`], which suits a capture that has only addresses to return:
+/// `Claims::from_iter(addresses)`.
+#[derive(Clone, Debug, Default)]
+pub struct Claims(Vec<u64>);
+
+impl Claims {
+    /// Claims the block that starts at `address`. The address 0 claims nothing.
+    pub fn address(&mut self, address: u64) {
+        if address != 0 {
+            self.0.push(address);
+        }
+    }
+
+    pub(super) fn of(outputs: &(impl Outputs + ?Sized)) -> Vec<u64> {
+        let mut claims = Self::default();
+        outputs.claim(&mut claims);
+        claims.0
+    }
+}
+
+impl FromIterator<u64> for Claims {
+    fn from_iter<I: IntoIterator<Item = u64>>(addresses: I) -> Self {
+        let mut claims = Self::default();
+        addresses.into_iter().for_each(|address| claims.address(address));
+        claims
+    }
+}
+
+impl Outputs for Claims {
+    fn claim(&self, claims: &mut Claims) {
+        claims.0.extend(&self.0);
+    }
+}
+
+impl Outputs for Buffer {
+    fn claim(&self, claims: &mut Claims) {
+        claims.address(self.address());
+    }
+}
+
+impl Outputs for () {
+    fn claim(&self, _: &mut Claims) {}
+}
+
+macro_rules! pointers {
+    ($($pointer:ty),*) => {$(
+        impl<T: Outputs + ?Sized> Outputs for $pointer {
+            fn claim(&self, claims: &mut Claims) {
+                T::claim(self, claims);
+            }
+        }
+    )*};
+}
+pointers!(&T, &mut T, Box<T>, Rc<T>, Arc<T>);
+
+macro_rules! containers {
+    ($([$($generics:tt)*] $container:ty => $items:ident),* $(,)?) => {$(
+        impl<T: Outputs, $($generics)*> Outputs for $container {
+            fn claim(&self, claims: &mut Claims) {
+                for item in self.$items() {
+                    item.claim(claims);
+                }
+            }
+        }
+    )*};
+}
+containers! {
+    [] Option<T> => iter,
+    [] [T] => iter,
+    [const N: usize] [T; N] => iter,
+    [] Vec<T> => iter,
+    [] VecDeque<T> => iter,
+    [K] BTreeMap<K, T> => values,
+    [K, S] HashMap<K, T, S> => values,
+}
+
+macro_rules! tuples {
+    ($(($($item:ident $index:tt),+))*) => {$(
+        impl<$($item: Outputs),+> Outputs for ($($item,)+) {
+            fn claim(&self, claims: &mut Claims) {
+                $(self.$index.claim(claims);)+
+            }
+        }
+    )*};
+}
+tuples! {
+    (A 0)
+    (A 0, B 1)
+    (A 0, B 1, C 2)
+    (A 0, B 1, C 2, D 3)
+    (A 0, B 1, C 2, D 3, E 4)
+    (A 0, B 1, C 2, D 3, E 4, F 5)
+}

@@ -1,0 +1,4 @@
+//! Working with other libraries' types.
+#![allow(unsafe_code)]
+
+mod cudarc;

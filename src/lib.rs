@@ -1,0 +1,30 @@
+#![doc = include_str!("../README.md")]
+
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("graphpool needs 64-bit Linux");
+
+// The layers, lowest first. Each uses only those before it, and `error`.
+mod heap;
+
+mod snapshot;
+
+mod history;
+
+mod device;
+
+mod pool;
+
+mod graph;
+
+mod interop;
+
+mod error;
+
+pub use device::{
+    CaptureMode, Device, DeviceError, DeviceErrorKind, HostControl, HostKernel, HostMemory,
+    HostOptions, Kernel, RawGraph, Stream,
+};
+pub use error::{AddressProblem, Error, Result};
+pub use graph::{Attachment, Capture, CaptureOptions, Claims, Graph, Outputs};
+pub use pool::{Allocator, Backing, Buffer, Pool, PoolOptions, Stats, WeakBuffer, raw};
+pub use snapshot::{BlockInfo, Frame, Holder, LeakReport, OutOfMemory, Stray, trace};

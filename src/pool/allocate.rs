@@ -1,0 +1,255 @@
+//! Allocation: the fast path, and then everything that it leaves out.
+
+use std::sync::Arc;
+
+use super::branches::BranchSet;
+use super::core::Core;
+use super::directory;
+use super::lane::{Birth, BlockRef, Lane, LaneRef, Request, Slot};
+use super::reclaim::{self, Goal};
+use super::routes::{self, Target};
+use super::waitlist::Fences;
+use crate::device::{DeviceErrorKind, Patience, Stream};
+use crate::heap::MAX_LEN;
+use crate::history::Stack;
+use crate::{Error, Result};
+
+/// A new block and its address.
+pub(super) type Taken = (BlockRef, u64);
+
+impl Core {
+    /// Allocates a block, or nothing for zero bytes.
+    #[inline]
+    pub(super) fn allocate(
+        self: &Arc<Self>,
+        request: Request,
+        stream: &Stream,
+    ) -> Result<Option<Taken>> {
+        if (1..=MAX_LEN).contains(&request.bytes)
+            && !self.routes.any()
+            && *stream.device() == self.device
+            && let Some(lane) = directory::recent_lane_for(self.id, stream.key())
+            && let Some(mut lane) = lane.lock()
+            && let Some(slot) = lane.take(request)
+        {
+            return Ok(Some((lane.block_ref(slot), lane.blocks[slot].address)));
+        }
+        self.allocate_slowly(request, stream)
+    }
+
+    #[cold]
+    fn allocate_slowly(
+        self: &Arc<Self>,
+        request: Request,
+        stream: &Stream,
+    ) -> Result<Option<Taken>> {
+        self.device.check_stream(stream)?;
+        match request.bytes {
+            0 => return Ok(None),
+            1..=MAX_LEN => {}
+            bytes => return Err(Error::AbsurdSize { bytes: bytes as usize }),
+        }
+        let mut order = self.route(request, stream)?;
+        if let Some(lane) = order.known_lane(self) {
+            if let Some(taken) = order.take(lane)? {
+                return Ok(Some(taken));
+            }
+            reclaim::finish_frees(lane, Patience::None)?;
+            if let Some(taken) = order.take(lane)? {
+                return Ok(Some(taken));
+            }
+        }
+        self.device.sweep();
+        self.grow_and_take(&mut order).map(Some)
+    }
+
+    /// Decides which pool a request is for.
+    fn route<'a>(&self, request: Request, stream: &'a Stream) -> Result<Order<'a>> {
+        let capture = if self.routes.any() { stream.capture_id()? } else { None };
+        let Some(target) = capture.and_then(|capture| self.routes.target(capture)) else {
+            return Ok(Order { request, stream, place: Place::Stream, stack: Stack::default() });
+        };
+        let place = if routes::is_persistent() {
+            Place::Persistent(target)
+        } else if target.core == self.id {
+            Place::Capture(target)
+        } else {
+            let pool = target.lane.lock().map(|lane| lane.name.to_string());
+            return Err(Error::ForeignPool { pool: pool.unwrap_or_default() });
+        };
+        let stack = if target.stacks { Stack::take() } else { Stack::default() };
+        Ok(Order { request, stream, place, stack })
+    }
+
+    /// Tries ever costlier ways to find memory.
+    fn grow_and_take(self: &Arc<Self>, order: &mut Order<'_>) -> Result<Taken> {
+        let _slow = self.slow.lock();
+        let lane = match order.place {
+            Place::Capture(target) => target.lane,
+            Place::Persistent(_) => self.open_default_lane(None),
+            Place::Stream => self.open_default_lane(Some(order.stream)),
+        };
+        reclaim::finish_frees(lane, Patience::Brief)?;
+        if let Some(taken) = order.take(lane)? {
+            return Ok(taken);
+        }
+        let Request { bytes, .. } = order.request;
+        let possible =
+            bytes <= self.device.capacity() && self.limit().is_none_or(|limit| bytes <= limit);
+        if possible {
+            let missing = lane.lock().map_or(0, |lane| lane.missing(order.request));
+            self.reclaim(Goal::Spare(missing), Some(lane))?;
+            if let Some(taken) = self.grow_until_taken(lane, order)? {
+                return Ok(taken);
+            }
+            tracing::debug!(bytes, "out of memory: releasing idle memory to retry");
+            lane.lock().inspect(|lane| lane.account.update(|stats| stats.retries += 1));
+            reclaim::trim_orphans(&self.device);
+            self.reclaim(Goal::All, Some(lane))?;
+            if let Some(taken) = self.grow_until_taken(lane, order)? {
+                return Ok(taken);
+            }
+            if let Some(taken) = self.borrow(lane, order)? {
+                return Ok(taken);
+            }
+        }
+        Err(self.out_of_memory(lane, bytes))
+    }
+
+    /// `None` if the limit or the device has no room.
+    fn grow_until_taken(&self, lane: LaneRef, order: &mut Order<'_>) -> Result<Option<Taken>> {
+        // In a capture with branches, the free span that a growth extends may turn out to be another
+        // branch's. So it can take more than one.
+        loop {
+            let mut lane = lane.lock().ok_or(Error::NotCapturing)?;
+            if let Some(taken) = order.take_from(&mut lane)? {
+                return Ok(Some(taken));
+            }
+            let after = self.ledger.reserved() + lane.missing(order.request);
+            if after > self.limit().unwrap_or(u64::MAX).min(self.device.capacity()) {
+                return Ok(None);
+            }
+            match lane.grow(order.request, self.region_len(order.request)) {
+                Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => return Ok(None),
+                result => result?,
+            }
+            if let Some(taken) = order.take_from(&mut lane)? {
+                return Ok(Some(taken));
+            }
+        }
+    }
+
+    /// How many addresses to reserve at a time. A process has room for only a thousand or so ranges
+    /// as large as a GPU, so they shrink as lanes multiply.
+    fn region_len(&self, request: Request) -> u64 {
+        let share = if request.arena() == 0 { 64 } else { 1 };
+        self.device.capacity().min(1 << 40) / share / (1 + self.lane_count() as u64 / 32)
+    }
+
+    /// The last resort: a hole in another stream's lane, too small to have been released.
+    fn borrow(&self, own: LaneRef, order: &mut Order<'_>) -> Result<Option<Taken>> {
+        if matches!(order.place, Place::Capture(_)) {
+            return Ok(None);
+        }
+        let (arena, len) = (order.request.arena(), order.request.len());
+        for lender in self.lanes().into_iter().filter(|&lane| lane != own) {
+            let Some(mut lane) = lender.lock().filter(|lane| lane.graphs.is_none()) else {
+                continue;
+            };
+            let Some(node) = lane.arenas[arena].heap.allocate(len) else { continue };
+            let (slot, home) = (Slot { arena, node }, lane.home.clone());
+            drop(lane);
+            let idle = Fences::idle(home.as_slice(), Patience::Endless);
+            let Some(mut lane) = lender.lock() else { continue };
+            if idle == Ok(true) {
+                lane.commit(slot, order.request);
+                return Ok(Some(order.finish(&mut lane, slot)));
+            }
+            lane.vacate(slot);
+            idle?;
+        }
+        Ok(None)
+    }
+}
+
+/// A request that has been routed.
+struct Order<'a> {
+    request: Request,
+    stream: &'a Stream,
+    place: Place,
+    stack: Stack,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    /// The stream's lane of the default pool.
+    Stream,
+    /// The capture's private pool.
+    Capture(Target),
+    /// The default pool's lane with no home. The graph may replay on any stream, so it cannot have
+    /// bytes that are only free in one stream's order.
+    Persistent(Target),
+}
+
+impl Order<'_> {
+    fn known_lane(&self, core: &Core) -> Option<LaneRef> {
+        match self.place {
+            Place::Capture(target) => Some(target.lane),
+            Place::Persistent(_) => core.default_lane(None),
+            Place::Stream => {
+                let key = self.stream.key();
+                let recent =
+                    directory::recent_lane_for(core.id, key).filter(|lane| lane.lock().is_some());
+                let lane = recent.or_else(|| core.default_lane(Some(self.stream)))?;
+                directory::remember_lane_for(core.id, key, lane);
+                Some(lane)
+            }
+        }
+    }
+
+    fn take(&mut self, lane: LaneRef) -> Result<Option<Taken>> {
+        lane.lock().map_or(Ok(None), |mut lane| self.take_from(&mut lane))
+    }
+
+    fn take_from(&mut self, lane: &mut Lane) -> Result<Option<Taken>> {
+        let slot = match self.place {
+            Place::Capture(target) => {
+                lane.take_in_capture(self.request, self.stream, target.graph)?
+            }
+            Place::Stream | Place::Persistent(_) => lane.take(self.request),
+        };
+        Ok(slot.map(|slot| self.finish(lane, slot)))
+    }
+
+    fn finish(&mut self, lane: &mut Lane, slot: Slot) -> Taken {
+        if let Place::Capture(target) | Place::Persistent(target) = self.place {
+            let stack = std::mem::take(&mut self.stack);
+            let birth =
+                Birth { graph: target.graph, stack, claimed: false, branches: BranchSet::new() };
+            lane.blocks[slot].birth = Some(Box::new(birth));
+        }
+        match self.place {
+            Place::Capture(_) => lane.note_captured_use(slot, self.stream),
+            Place::Stream if lane.is_home(self.stream) => {}
+            Place::Stream | Place::Persistent(_) => lane.note_use(slot, self.stream),
+        }
+        (lane.block_ref(slot), lane.blocks[slot].address)
+    }
+}
+
+impl Lane {
+    /// How much more memory `request` needs, when no free span fits it.
+    fn missing(&self, request: Request) -> u64 {
+        self.arenas[request.arena()].growth_for(request.len()).bytes
+    }
+
+    fn grow(&mut self, request: Request, region_len: u64) -> crate::device::DeviceResult<()> {
+        let arena = &mut self.arenas[request.arena()];
+        let (growth, before) = (arena.growth_for(request.len()), arena.backed());
+        tracing::trace!(pool = &*self.name, bytes = growth.bytes, "growing");
+        let result = arena.grow(&self.core.device, self.this, growth, region_len);
+        self.account.add_reserved((arena.backed() - before) as i64);
+        self.tenure.grew();
+        result
+    }
+}

@@ -1,0 +1,235 @@
+//! A heap whose free spans are all backed by device memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use super::directory;
+use super::lane::LaneRef;
+use crate::device::{Device, DeviceResult, PAGE};
+use crate::heap::{Heap, NodeId};
+
+/// Larger chunks are quicker to map, but a chunk is released whole or not at all.
+const MAX_CHUNK: u64 = 32 << 20;
+
+/// Where a pool's memory comes from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// A large range of addresses, backed as needed, so that free blocks always merge. A device
+    /// with no virtual memory support uses segments instead.
+    #[default]
+    Virtual,
+    /// Separate `cuMemAlloc` segments, as legacy IPC needs. Blocks never span segments, so sizes
+    /// that keep growing waste memory.
+    Segments,
+}
+
+/// The addresses that are not backed are *gaps*, which the heap counts as used. So allocation never
+/// has to ask whether a span is backed.
+///
+/// ```text
+/// gaps and chunks tile the heap's regions        no two gaps are neighbours
+/// backed = the sum of the chunks' lengths
+/// ```
+pub(super) struct Arena {
+    pub heap: Heap,
+    backing: Backing,
+    /// By start.
+    gaps: BTreeMap<u64, NodeId>,
+    /// By start.
+    chunks: BTreeMap<u64, Chunk>,
+    backed: u64,
+}
+
+/// One mapping, or one segment.
+struct Chunk {
+    end: u64,
+    /// How many spans of surviving graphs' footprints touch it.
+    holds: usize,
+}
+
+/// The cheapest way to make room for a block.
+#[derive(Clone, Copy)]
+pub(super) struct Growth {
+    /// The gap whose front to back, or `None` for a new region.
+    gap: Option<NodeId>,
+    pub bytes: u64,
+}
+
+impl Arena {
+    pub(super) fn new(backing: Backing) -> Self {
+        Self {
+            heap: Heap::new(),
+            backing,
+            gaps: BTreeMap::new(),
+            chunks: BTreeMap::new(),
+            backed: 0,
+        }
+    }
+
+    pub(super) fn backing(&self) -> Backing {
+        self.backing
+    }
+
+    pub(super) fn backed(&self) -> u64 {
+        self.backed
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.gaps.is_empty() && self.chunks.is_empty()
+    }
+
+    /// How to get a free span of `len` bytes, when the heap has none.
+    pub(super) fn growth_for(&self, len: u64) -> Growth {
+        let in_gap = |&gap: &NodeId| {
+            let ([below, above], span) = (self.heap.free_beside(gap), self.heap.span(gap));
+            let (room, missing) = (span.end - span.start, len.saturating_sub(below).max(1));
+            let bytes = missing.next_multiple_of(PAGE).min(room);
+            (missing <= room + above).then_some(Growth { gap: Some(gap), bytes })
+        };
+        let cheapest = self.gaps.values().filter_map(in_gap).min_by_key(|growth| growth.bytes);
+        cheapest.unwrap_or(Growth { gap: None, bytes: len.next_multiple_of(PAGE) })
+    }
+
+    /// Carries out `growth`, reserving `region` addresses for `lane` if it needs new ones.
+    pub(super) fn grow(
+        &mut self,
+        device: &Device,
+        lane: LaneRef,
+        growth: Growth,
+        region: u64,
+    ) -> DeviceResult<()> {
+        if self.backing == Backing::Segments {
+            let span = device.allocate_segment(growth.bytes)?;
+            directory::insert(span.clone(), lane);
+            let node = self.heap.add_region(span.clone());
+            self.heap.free(node);
+            self.add_chunk(span);
+            return Ok(());
+        }
+        let gap = match growth.gap {
+            Some(gap) => gap,
+            None => {
+                let span = device.reserve(region.max(growth.bytes).next_multiple_of(PAGE))?;
+                directory::insert(span.clone(), lane);
+                *self.gaps.entry(span.start).or_insert(self.heap.add_region(span))
+            }
+        };
+        let start = self.heap.span(gap).start;
+        let (mapped, result) = map_all_or_none(device, start..start + growth.bytes);
+        if let Some(end) = mapped.last().map(|chunk| chunk.end) {
+            self.gaps.remove(&start);
+            if end < self.heap.span(gap).end {
+                self.gaps.insert(end, self.heap.split(gap, end - start));
+            }
+            self.heap.free(gap);
+            mapped.into_iter().for_each(|chunk| self.add_chunk(chunk));
+        }
+        result
+    }
+
+    fn add_chunk(&mut self, span: Range<u64>) {
+        self.backed += span.end - span.start;
+        self.chunks.insert(span.start, Chunk { end: span.end, holds: 0 });
+    }
+
+    /// Keeps the chunks that `span` touches, or with a `change` of -1, stops keeping them.
+    pub(super) fn hold(&mut self, span: &Range<u64>, change: isize) {
+        let touched = self.chunks.range_mut(..span.end).rev().map(|(_, chunk)| chunk);
+        for chunk in touched.take_while(|chunk| chunk.end > span.start) {
+            chunk.holds = chunk.holds.wrapping_add_signed(change);
+        }
+    }
+
+    /// The free bytes in chunks that a graph holds, or that are `in_use`.
+    pub(super) fn held_free_bytes(&self, in_use: impl Fn(&Range<u64>) -> bool) -> u64 {
+        let held_in = |free: Range<u64>| -> u64 {
+            (self.chunks.range(..free.end).rev())
+                .take_while(|(_, chunk)| chunk.end > free.start)
+                .filter(|&(&start, chunk)| chunk.holds > 0 || in_use(&(start..chunk.end)))
+                .map(|(&start, chunk)| chunk.end.min(free.end) - start.max(free.start))
+                .sum()
+        };
+        self.heap.free_spans(0).map(|node| held_in(self.heap.span(node))).sum()
+    }
+
+    /// Takes free chunks out of the heap until they make up `wanted` bytes, which it counts down.
+    /// Each is then for [`release`](Self::release), or to be freed again.
+    pub(super) fn withdraw(
+        &mut self,
+        wanted: &mut u64,
+        in_use: impl Fn(&Range<u64>) -> bool,
+    ) -> Vec<NodeId> {
+        let mut withdrawn = Vec::new();
+        for node in self.heap.free_spans(PAGE).collect::<Vec<_>>() {
+            let free = self.heap.span(node);
+            // From the top down, so that `node` goes on naming what is left below.
+            for (&start, chunk) in self.chunks.range(free.clone()).rev() {
+                if *wanted > 0
+                    && chunk.end <= free.end
+                    && chunk.holds == 0
+                    && !in_use(&(start..chunk.end))
+                {
+                    *wanted = wanted.saturating_sub(chunk.end - start);
+                    withdrawn.push(self.heap.allocate_at(node, start..chunk.end));
+                }
+            }
+        }
+        withdrawn
+    }
+
+    /// Gives a withdrawn chunk back to the device. If that fails, it is still withdrawn.
+    pub(super) fn release(&mut self, device: &Device, node: NodeId) -> DeviceResult<()> {
+        let span = self.heap.span(node);
+        if self.backing == Backing::Segments {
+            directory::remove(span.clone(), |span| device.free_segment(span))?;
+            self.heap.remove_region(node);
+        } else {
+            device.unmap(span.clone())?;
+            self.add_gap(node);
+        }
+        self.backed -= span.end - span.start;
+        self.chunks.remove(&span.start);
+        Ok(())
+    }
+
+    fn add_gap(&mut self, node: NodeId) {
+        let span = self.heap.span(node);
+        if let Some(&above) = self.gaps.get(&span.end)
+            && self.heap.below(above) == Some(node)
+        {
+            self.gaps.remove(&span.end);
+            self.heap.join(node, above);
+        }
+        match self.heap.below(node) {
+            Some(below) if self.gaps.contains_key(&self.heap.span(below).start) => {
+                self.heap.join(below, node)
+            }
+            _ => _ = self.gaps.insert(span.start, node),
+        }
+    }
+
+    /// Gives back the addresses of the regions that have no chunk left.
+    pub(super) fn release_empty_regions(&mut self, device: &Device) -> DeviceResult<()> {
+        let empty: Vec<_> =
+            self.gaps.values().copied().filter(|&gap| self.heap.is_region(gap)).collect();
+        for gap in empty {
+            let span = self.heap.span(gap);
+            directory::remove(span.clone(), |span| device.unreserve(span))?;
+            self.gaps.remove(&span.start);
+            self.heap.remove_region(gap);
+        }
+        Ok(())
+    }
+}
+
+/// Maps `span` in chunks. After a failure, only those that could not be unmapped again remain.
+fn map_all_or_none(device: &Device, span: Range<u64>) -> (Vec<Range<u64>>, DeviceResult<()>) {
+    let mut mapped = Vec::new();
+    let result = span.clone().step_by(MAX_CHUNK as usize).try_for_each(|start| {
+        let chunk = start..span.end.min(start + MAX_CHUNK);
+        device.map(chunk.clone()).map(|()| mapped.push(chunk))
+    });
+    while result.is_err() && mapped.pop_if(|chunk| device.unmap(chunk.clone()).is_ok()).is_some() {}
+    (mapped, result)
+}

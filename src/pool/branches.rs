@@ -1,0 +1,160 @@
+//! Stream order inside a capture: bytes freed on one branch are reused on another only after a join.
+//!
+//! Forks and joins are made with events that we never see, so the order is read from the graph
+//! itself. Freed bytes go straight back to the heap, with a note of what must come before their
+//! reuse. An allocation that runs into bytes it may not have yet *parks* them, and looks again. While
+//! a capture has one stream, none of this asks anything of the driver.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use ahash::AHashMap;
+use rangemap::RangeMap;
+use smallvec::{SmallVec, smallvec};
+
+use super::ancestry::{Ancestry, Clock};
+use super::arena::Arena;
+use super::lane::{Request, Slot};
+use crate::device::{BoundStream, Stream, StreamKey};
+
+/// Indices of a capture's streams, in ascending order.
+pub(super) type BranchSet = SmallVec<[usize; 2]>;
+
+/// The moment at which some bytes were freed.
+struct Release {
+    users: BranchSet,
+    /// The nodes that those branches had behind them.
+    clock: Clock,
+    /// The users that `clock` leaves out, because they could not be read.
+    unread: BranchSet,
+}
+
+impl Release {
+    fn precedes(&self, branch: usize, now: &Clock) -> bool {
+        self.users[..] == [branch]
+            || (self.unread.iter().all(|&user| user == branch) && now.includes(&self.clock))
+    }
+}
+
+pub(super) struct Branches {
+    /// The capture's own stream, then the others as they were seen.
+    streams: Vec<BoundStream>,
+    indices: AHashMap<StreamKey, usize>,
+    ancestry: Ancestry,
+    /// In order of time. The first stands for every free made while there was only one stream.
+    releases: Vec<Release>,
+    /// The release of each byte that this capture has freed and not reused.
+    freed: RangeMap<u64, usize>,
+    /// By users, then by release and address. Releases with the same users pass in order, so only the
+    /// first of each need be checked, and a capture that never joins still takes linear time.
+    parked: BTreeMap<BranchSet, BTreeMap<(usize, u64), Slot>>,
+}
+
+impl Branches {
+    pub(super) fn new(origin: &Stream) -> Self {
+        Self {
+            streams: vec![origin.bind()],
+            indices: AHashMap::from([(origin.key(), 0)]),
+            ancestry: Ancestry::default(),
+            releases: vec![Release {
+                users: smallvec![0],
+                clock: Clock::default(),
+                unread: smallvec![0],
+            }],
+            freed: RangeMap::new(),
+            parked: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn branch_of(&mut self, stream: &Stream) -> usize {
+        let next = self.streams.len();
+        let branch = *self.indices.entry(stream.key()).or_insert(next);
+        if branch == next {
+            self.streams.push(stream.bind());
+            if next == 1 {
+                self.releases[0] = self.release_now(smallvec![0]);
+            }
+        }
+        branch
+    }
+
+    pub(super) fn all(&self) -> BranchSet {
+        (0..self.streams.len()).collect()
+    }
+
+    /// Notes that `users` have finished with `span`.
+    pub(super) fn freed(&mut self, span: Range<u64>, users: BranchSet) {
+        if self.streams.len() > 1 {
+            let release = self.release_now(users);
+            self.releases.push(release);
+        }
+        self.freed.insert(span, self.releases.len() - 1);
+    }
+
+    /// Takes a span that no node still to run in parallel with `stream` can touch.
+    pub(super) fn allocate(
+        &mut self,
+        arenas: &mut [Arena; 2],
+        request: Request,
+        stream: &Stream,
+    ) -> Option<Slot> {
+        let branch = self.branch_of(stream);
+        let now = if self.streams.len() > 1 {
+            self.read(branch).unwrap_or_default()
+        } else {
+            Clock::default()
+        };
+        self.unpark(arenas, branch, &now);
+
+        let (arena, len) = (request.arena(), request.len());
+        let heap = &mut arenas[arena].heap;
+        loop {
+            let node = heap.find(len)?;
+            let free = heap.span(node);
+            let wanted = free.start..free.start + len;
+            let too_soon =
+                |(_, release): &(_, &usize)| !self.releases[**release].precedes(branch, &now);
+            let Some((span, &release)) = self.freed.overlapping(&wanted).find(too_soon) else {
+                self.freed.remove(wanted.clone());
+                return Some(Slot { arena, node: heap.allocate_at(node, wanted) });
+            };
+            let span = span.start.max(free.start)..span.end.min(free.end);
+            let queue = self.parked.entry(self.releases[release].users.clone()).or_default();
+            queue.insert((release, span.start), Slot { arena, node: heap.allocate_at(node, span) });
+        }
+    }
+
+    /// The spans to return to their heaps when the capture is over.
+    pub(super) fn into_parked(self) -> impl Iterator<Item = Slot> {
+        self.parked.into_values().flat_map(BTreeMap::into_values)
+    }
+
+    fn unpark(&mut self, arenas: &mut [Arena; 2], branch: usize, now: &Clock) {
+        self.parked.retain(|_, queue| {
+            while let Some(first) = queue.first_entry()
+                && self.releases[first.key().0].precedes(branch, now)
+            {
+                let slot = first.remove();
+                arenas[slot.arena].heap.free(slot.node);
+            }
+            !queue.is_empty()
+        });
+    }
+
+    fn release_now(&mut self, users: BranchSet) -> Release {
+        let (mut clock, mut unread) = (Clock::default(), BranchSet::new());
+        for &user in &users {
+            match self.read(user) {
+                Some(behind) => clock.add(&behind),
+                None => unread.push(user),
+            }
+        }
+        Release { users, clock, unread }
+    }
+
+    /// Fails for another thread's per-thread stream, and on drivers before CUDA 12.3. That costs
+    /// some reuse, and no safety.
+    fn read(&mut self, branch: usize) -> Option<Clock> {
+        self.ancestry.behind(self.streams[branch].local()?).ok()
+    }
+}

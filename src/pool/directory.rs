@@ -1,0 +1,78 @@
+//! Finding a lane from an address or a stream, with no shared lock in the common case.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use parking_lot::RwLock;
+
+use super::lane::LaneRef;
+use crate::device::{DeviceResult, StreamKey};
+
+/// Every region of every allocator in the process, by start: its end and its lane.
+static REGIONS: RwLock<BTreeMap<u64, (u64, LaneRef)>> = RwLock::new(BTreeMap::new());
+
+thread_local! {
+    static BY_REGION: Recent<(u64, u64)> = const { Recent::new() };
+    static BY_STREAM: Recent<(u64, StreamKey)> = const { Recent::new() };
+}
+
+/// The lanes that this thread has used lately, newest first. An entry may be out of date, so
+/// callers check it under the lane's lock. It has no destructor, so it works while the thread exits.
+struct Recent<K>([Cell<Option<(K, LaneRef)>>; 16]);
+
+impl<K: Copy> Recent<K> {
+    const fn new() -> Self {
+        Self([const { Cell::new(None) }; 16])
+    }
+
+    #[inline]
+    fn find(&self, matches: impl Fn(K) -> bool) -> Option<LaneRef> {
+        self.0.iter().map_while(Cell::get).find(|&(key, _)| matches(key)).map(|(_, lane)| lane)
+    }
+
+    fn remember(&self, key: K, lane: LaneRef) {
+        self.0.iter().try_fold((key, lane), |newer, cell| cell.replace(Some(newer)));
+    }
+}
+
+pub(super) fn insert(region: Range<u64>, lane: LaneRef) {
+    REGIONS.write().insert(region.start, (region.end, lane));
+}
+
+/// Forgets `region` before `release` lets anyone else have its addresses, unless that fails.
+pub(super) fn remove(
+    region: Range<u64>,
+    release: impl FnOnce(Range<u64>) -> DeviceResult<()>,
+) -> DeviceResult<()> {
+    let entry = REGIONS.write().remove(&region.start);
+    release(region.clone())
+        .inspect_err(|_| REGIONS.write().extend(entry.map(|entry| (region.start, entry))))
+}
+
+/// The lane whose region contains `address`.
+pub(super) fn lane_at(address: u64) -> Option<LaneRef> {
+    let (&start, &(end, lane)) = REGIONS.read().range(..=address).next_back()?;
+    (address < end).then(|| {
+        BY_REGION.with(|recent| recent.remember((start, end), lane));
+        lane
+    })
+}
+
+/// A guess at [`lane_at`].
+#[inline]
+pub(super) fn recent_lane_at(address: u64) -> Option<LaneRef> {
+    BY_REGION.with(|recent| recent.find(|(start, end)| (start..end).contains(&address)))
+}
+
+/// The lane that allocator number `core` last used for `stream` on this thread.
+#[inline]
+pub(super) fn recent_lane_for(core: u64, stream: StreamKey) -> Option<LaneRef> {
+    BY_STREAM.with(|recent| recent.find(|key| key == (core, stream)))
+}
+
+pub(super) fn remember_lane_for(core: u64, stream: StreamKey, lane: LaneRef) {
+    if recent_lane_for(core, stream) != Some(lane) {
+        BY_STREAM.with(|recent| recent.remember((core, stream), lane));
+    }
+}

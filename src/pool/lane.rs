@@ -1,0 +1,300 @@
+//! One lock's worth of memory: two arenas, and the blocks in them.
+
+use std::hash::{Hash, Hasher};
+use std::ops::{Index, IndexMut, Range};
+use std::panic::Location;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use ahash::AHashMap;
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
+
+use super::arena::{Arena, Backing};
+use super::branches::BranchSet;
+use super::core::Core;
+use super::ledger::{Account, Ledger};
+use super::reclaim::Tenure;
+use super::records::Graphs;
+use super::waitlist::{Streams, Waitlist};
+use crate::device::BoundStream;
+use crate::heap::{ALIGN, NodeId};
+use crate::history::Stack;
+
+/// Blocks up to this size have an arena to themselves. Many of them outlive their large neighbours,
+/// and each would split a hole that a large block could have used.
+const SMALL: u64 = 1 << 20;
+
+/// Where a lane lives. A shell is never deallocated, only reused, so that a handle can point at one
+/// with no reference count: counting would add half again to the cost of an allocation.
+#[repr(align(128))]
+struct Shell(Mutex<Option<Lane>>);
+
+static VACANT_SHELLS: Mutex<Vec<&'static Shell>> = Mutex::new(Vec::new());
+
+/// Names one lane, even after it has gone.
+#[derive(Clone, Copy)]
+pub(super) struct LaneRef {
+    shell: &'static Shell,
+    id: u64,
+}
+
+pub(super) type LaneGuard = MappedMutexGuard<'static, Lane>;
+
+pub(super) struct Lane {
+    pub this: LaneRef,
+    pub core: Arc<Core>,
+    /// The name of its pool.
+    pub name: Arc<str>,
+    /// The stream on which its free spans can be reused at once. With none, they are idle on all.
+    pub home: Option<BoundStream>,
+    /// Present in a private pool.
+    pub graphs: Option<Box<Graphs>>,
+    /// For small blocks, then for large ones.
+    pub arenas: [Arena; 2],
+    pub blocks: Blocks,
+    /// The live blocks of the address layer, and in a private pool all live blocks.
+    pub addresses: AHashMap<u64, Slot>,
+    /// Freed blocks that other streams may still be using.
+    pub waiting: Waitlist<Slot>,
+    pub account: Account,
+    pub tenure: Tenure,
+    /// The allocator has been dropped, so the last free must release the memory.
+    pub orphaned: bool,
+    serial: u64,
+}
+
+/// A used span of one of a lane's arenas.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Slot {
+    pub arena: usize,
+    pub node: NodeId,
+}
+
+/// A block, for as long as it has an owner or a pin.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct BlockRef {
+    pub lane: LaneRef,
+    pub slot: Slot,
+}
+
+/// ```text
+/// live:     owners > 0
+/// pending:  owners = 0, and either pins > 0 or it is in the lane's waitlist
+/// ```
+pub(super) struct Block {
+    /// Unique in its lane, so that a weak reference cannot mistake a later block for it.
+    pub serial: u64,
+    pub address: u64,
+    pub requested: u64,
+    pub site: &'static Location<'static>,
+    pub owners: u64,
+    /// How many graphs point into it from outside its pool.
+    pub pins: u32,
+    /// It is owned through its address, not by a `Buffer`.
+    pub raw: bool,
+    /// The streams, other than the lane's home, that have used it outside a capture.
+    pub users: Streams,
+    pub birth: Option<Box<Birth>>,
+}
+
+/// What is known about a block that was allocated in a capture.
+pub(super) struct Birth {
+    pub graph: u64,
+    pub stack: Stack,
+    /// An output of that graph accounts for it.
+    pub claimed: bool,
+    /// The branches of that capture that have used it.
+    pub branches: BranchSet,
+}
+
+/// What a caller asks of a lane.
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub bytes: u64,
+    pub site: &'static Location<'static>,
+    pub raw: bool,
+}
+
+impl Request {
+    #[inline]
+    pub(super) fn len(self) -> u64 {
+        rounded(self.bytes)
+    }
+
+    #[inline]
+    pub(super) fn arena(self) -> usize {
+        usize::from(self.bytes > SMALL)
+    }
+}
+
+#[inline]
+fn rounded(bytes: u64) -> u64 {
+    (bytes + ALIGN - 1) & !(ALIGN - 1)
+}
+
+impl Block {
+    #[inline]
+    pub(super) fn len(&self) -> u64 {
+        rounded(self.requested)
+    }
+
+    pub(super) fn span(&self) -> Range<u64> {
+        self.address..self.address + self.len()
+    }
+}
+
+/// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users or birth.
+pub(super) struct Blocks(Vec<Block>);
+
+impl Blocks {
+    pub(super) fn live(&self) -> impl Iterator<Item = &Block> {
+        self.0.iter().filter(|block| block.owners > 0)
+    }
+
+    #[inline]
+    fn make_room(&mut self, slot: Slot) -> &mut Block {
+        if slot.index() >= self.0.len() {
+            self.extend_to(slot.index());
+        }
+        &mut self[slot]
+    }
+
+    #[cold]
+    fn extend_to(&mut self, index: usize) {
+        self.0.resize_with(index + 1, || Block {
+            serial: 0,
+            address: 0,
+            requested: 0,
+            site: Location::caller(),
+            owners: 0,
+            pins: 0,
+            raw: false,
+            users: Streams::new(),
+            birth: None,
+        });
+    }
+}
+
+impl Slot {
+    #[inline]
+    fn index(self) -> usize {
+        2 * self.node.index() + self.arena
+    }
+}
+
+impl Index<Slot> for Blocks {
+    type Output = Block;
+
+    #[inline]
+    fn index(&self, slot: Slot) -> &Block {
+        &self.0[slot.index()]
+    }
+}
+
+impl IndexMut<Slot> for Blocks {
+    #[inline]
+    fn index_mut(&mut self, slot: Slot) -> &mut Block {
+        &mut self.0[slot.index()]
+    }
+}
+
+impl Lane {
+    /// Moves a new, empty lane into a shell, and lets `set_up` finish it.
+    pub(super) fn open(
+        core: &Arc<Core>,
+        name: Arc<str>,
+        backing: Backing,
+        ledger: Arc<Ledger>,
+        set_up: impl FnOnce(&mut Lane),
+    ) -> LaneRef {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let vacant = VACANT_SHELLS.lock().pop();
+        let shell = vacant.unwrap_or_else(|| Box::leak(Box::new(Shell(Mutex::new(None)))));
+        let this = LaneRef { shell, id: NEXT_ID.fetch_add(1, Ordering::Relaxed) };
+        let backing = if core.device.has_virtual_memory() { backing } else { Backing::Segments };
+        let mut lane = Lane {
+            this,
+            core: core.clone(),
+            name,
+            home: None,
+            graphs: None,
+            arenas: [Arena::new(backing), Arena::new(backing)],
+            blocks: Blocks(Vec::new()),
+            addresses: AHashMap::new(),
+            waiting: Waitlist::new(),
+            account: Account::open(ledger, core.ledger.clone()),
+            tenure: Tenure::Untested,
+            orphaned: false,
+            serial: 0,
+        };
+        set_up(&mut lane);
+        *shell.0.lock() = Some(lane);
+        this
+    }
+
+    /// Makes a block from the first free span that fits.
+    #[inline]
+    pub(super) fn take(&mut self, request: Request) -> Option<Slot> {
+        let arena = request.arena();
+        let slot = Slot { arena, node: self.arenas[arena].heap.allocate(request.len())? };
+        self.commit(slot, request);
+        Some(slot)
+    }
+
+    /// Makes a block with one owner from the span at `slot`.
+    #[inline]
+    pub(super) fn commit(&mut self, slot: Slot, request: Request) {
+        let address = self.arenas[slot.arena].heap.span(slot.node).start;
+        self.serial += 1;
+        let block = self.blocks.make_room(slot);
+        (block.serial, block.address, block.requested) = (self.serial, address, request.bytes);
+        (block.site, block.raw, block.owners) = (request.site, request.raw, 1);
+        if request.raw || self.graphs.is_some() {
+            self.addresses.insert(address, slot);
+        }
+        self.account.allocated(request.bytes, request.len());
+    }
+
+    /// Returns the span at `slot` to its heap.
+    #[inline]
+    pub(super) fn vacate(&mut self, slot: Slot) {
+        self.arenas[slot.arena].heap.free(slot.node);
+    }
+
+    #[inline]
+    pub(super) fn block_ref(&self, slot: Slot) -> BlockRef {
+        BlockRef { lane: self.this, slot }
+    }
+}
+
+impl LaneRef {
+    /// Locks the lane, unless it has gone. A lane stays while it has a block or a pool handle.
+    #[inline]
+    pub(super) fn lock(self) -> Option<LaneGuard> {
+        MutexGuard::try_map(self.shell.0.lock(), |lane| {
+            lane.as_mut().filter(|lane| lane.this == self)
+        })
+        .ok()
+    }
+
+    /// Ends the lane if `is_finished`, and says whether it did.
+    pub(super) fn close_if(self, is_finished: impl FnOnce(&Lane) -> bool) -> bool {
+        let closed = self.shell.0.lock().take_if(|lane| lane.this == self && is_finished(lane));
+        closed.inspect(|_| VACANT_SHELLS.lock().push(self.shell)).is_some()
+    }
+}
+
+impl PartialEq for LaneRef {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for LaneRef {}
+
+impl Hash for LaneRef {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}

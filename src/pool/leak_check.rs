@@ -1,0 +1,140 @@
+//! The leak check: a counter decides, and only a mismatch looks at blocks.
+
+use std::collections::BTreeMap;
+use std::panic::Location;
+
+use ahash::{AHashMap, AHashSet};
+
+use super::lane::{Block, LaneGuard, LaneRef};
+use super::{Pool, Recorder, directory};
+use crate::history::Stack;
+use crate::snapshot::{BlockInfo, Frame, LeakReport, Stray};
+use crate::{Error, Result};
+
+impl Recorder {
+    /// Accounts for the blocks at `addresses` as outputs. A block can be claimed any number of times.
+    pub(crate) fn claim(&self, addresses: &[u64]) {
+        let lane = &mut *self.pool.lane();
+        let Some(recording) = lane.graphs.as_mut().and_then(|graphs| graphs.recording.as_mut())
+        else {
+            return;
+        };
+        for &address in addresses {
+            let Some(&slot) = lane.addresses.get(&address) else {
+                recording.strays.push(address);
+                continue;
+            };
+            if let Some(birth) = &mut lane.blocks[slot].birth
+                && birth.graph == recording.graph
+                && !birth.claimed
+            {
+                birth.claimed = true;
+                recording.unclaimed -= 1;
+            }
+        }
+    }
+
+    /// Passes if every live block of this capture is claimed, and every claim was for a live block.
+    pub(crate) fn check(&self) -> Result<()> {
+        let lane = self.pool.lane();
+        let Some(recording) =
+            lane.recording().filter(|open| open.unclaimed > 0 || !open.strays.is_empty())
+        else {
+            return Ok(());
+        };
+        let (graph, strays) = (recording.graph, recording.strays.clone());
+        let unclaimed = |block: &Block| {
+            block.birth.as_ref().is_some_and(|birth| birth.graph == graph && !birth.claimed)
+        };
+        Err(report(lane, Some(self.name()), unclaimed, strays))
+    }
+}
+
+impl Pool {
+    /// Checks that the pool's live blocks are exactly those that start at `addresses`.
+    ///
+    /// Repeats and zeros are ignored. The cost follows the number of addresses, and not the size of
+    /// this pool or any other. A mismatch is an [`Error::Leak`].
+    pub fn check_live(&self, addresses: impl IntoIterator<Item = u64>) -> Result<()> {
+        let declared: AHashSet<u64> =
+            addresses.into_iter().filter(|&address| address != 0).collect();
+        let lane = self.lane();
+        let strays: Vec<_> = declared
+            .iter()
+            .copied()
+            .filter(|address| !lane.addresses.contains_key(address))
+            .collect();
+        if strays.is_empty() && declared.len() == lane.addresses.len() {
+            return Ok(());
+        }
+        Err(report(lane, None, |block| !declared.contains(&block.address), strays))
+    }
+}
+
+/// Takes the snapshot, and resolves its stacks once the pool is unlocked.
+#[cold]
+fn report(
+    lane: LaneGuard,
+    graph: Option<&str>,
+    is_unaccounted: impl Fn(&Block) -> bool,
+    mut strays: Vec<u64>,
+) -> Error {
+    lane.account.update(|stats| stats.snapshots += 1);
+    let mut unaccounted: Vec<_> =
+        lane.blocks.live().filter(|block| is_unaccounted(block)).map(Seen::from).collect();
+    let pool = lane.name.to_string();
+    drop(lane);
+
+    unaccounted.sort_by_key(|block| (std::cmp::Reverse(block.bytes), block.address));
+    strays.sort_unstable();
+    strays.dedup();
+    let mut found = locate(&strays);
+    let mut symbols = AHashMap::new();
+    let unaccounted = unaccounted.into_iter().map(|block| block.resolve(&mut symbols)).collect();
+    let stray = |address| {
+        let found = found.remove(&address).map(|(block, pool)| (block.resolve(&mut symbols), pool));
+        Stray { address, found }
+    };
+    let strays = strays.into_iter().map(stray).collect();
+    Error::Leak(Box::new(LeakReport { pool, graph: graph.map(str::to_owned), unaccounted, strays }))
+}
+
+/// The live blocks that contain the sorted `addresses`, each with its pool's name.
+fn locate(addresses: &[u64]) -> BTreeMap<u64, (Seen, String)> {
+    let lanes: AHashSet<_> =
+        addresses.iter().filter_map(|&address| directory::lane_at(address)).collect();
+    let mut found = BTreeMap::new();
+    for lane in lanes.into_iter().filter_map(LaneRef::lock) {
+        for block in lane.blocks.live() {
+            let first = addresses.partition_point(|&address| address < block.address);
+            let inside =
+                addresses[first..].iter().take_while(|address| block.span().contains(address));
+            found.extend(
+                inside.map(|&address| (address, (Seen::from(block), lane.name.to_string()))),
+            );
+        }
+    }
+    found
+}
+
+/// A block as the snapshot saw it.
+struct Seen {
+    address: u64,
+    bytes: u64,
+    site: &'static Location<'static>,
+    stack: Stack,
+}
+
+impl From<&Block> for Seen {
+    fn from(block: &Block) -> Self {
+        let stack = block.birth.as_ref().map(|birth| birth.stack.clone()).unwrap_or_default();
+        Self { address: block.address, bytes: block.requested, site: block.site, stack }
+    }
+}
+
+impl Seen {
+    fn resolve(self, known: &mut AHashMap<Stack, Vec<Frame>>) -> BlockInfo {
+        let stack = known.entry(self.stack).or_insert_with_key(Stack::resolve).clone();
+        BlockInfo { address: self.address, bytes: self.bytes, site: self.site, stack }
+    }
+}

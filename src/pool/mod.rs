@@ -1,0 +1,38 @@
+//! The allocator, its pools, and the handles to their blocks.
+//!
+//! Memory is divided into *lanes*, each with its own lock, heaps and addresses. The default pool has
+//! a lane for each stream, so streams never meet on the fast path, and a freed block is reusable at
+//! once because its next user is on the same stream. A private pool is a single lane.
+//!
+//! Locks are taken in this order: a pool's replay order, [`Core::slow`](core::Core::slow), one
+//! lane, and then any one of the rest. No lane is locked while a thread waits for the device.
+
+mod allocate;
+mod allocator;
+mod ancestry;
+mod arena;
+mod branches;
+mod buffer;
+mod core;
+mod directory;
+mod free;
+mod lane;
+mod leak_check;
+mod ledger;
+mod order;
+mod out_of_memory;
+mod private;
+pub mod raw;
+mod reclaim;
+mod recorder;
+mod records;
+mod routes;
+mod waitlist;
+
+pub use allocator::Allocator;
+pub use arena::Backing;
+pub use buffer::{Buffer, WeakBuffer};
+pub use ledger::Stats;
+pub use private::{Pool, PoolOptions};
+pub(crate) use recorder::Recorder;
+pub(crate) use records::Lease;

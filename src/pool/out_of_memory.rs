@@ -1,0 +1,57 @@
+//! Explaining a request that could not be met.
+
+use ahash::AHashMap;
+
+use super::core::Core;
+use super::lane::LaneRef;
+use crate::Error;
+use crate::snapshot::{Holder, OutOfMemory};
+
+/// How many call sites a report names.
+const HOLDERS: usize = 5;
+
+impl Core {
+    pub(super) fn out_of_memory(&self, asked: LaneRef, request: u64) -> Error {
+        let (mut pool, mut graph_held, mut by_site) = (String::new(), 0, AHashMap::new());
+        for lane in self.lanes().into_iter().filter_map(LaneRef::lock) {
+            if lane.this == asked {
+                pool = lane.name.to_string();
+                lane.account.update(|stats| stats.out_of_memory_errors += 1);
+            }
+            let in_capture =
+                |span: &_| lane.recording().is_some_and(|open| open.footprint.overlaps(span));
+            graph_held +=
+                lane.arenas.iter().map(|arena| arena.held_free_bytes(in_capture)).sum::<u64>();
+            for block in lane.blocks.live() {
+                let (blocks, bytes) =
+                    by_site.entry((block.site, lane.name.clone())).or_insert((0, 0));
+                (*blocks, *bytes) = (*blocks + 1, *bytes + block.requested);
+            }
+        }
+        let mut holders: Vec<_> = (by_site.into_iter())
+            .map(|((site, pool), (blocks, bytes))| Holder {
+                site,
+                pool: pool.to_string(),
+                blocks,
+                bytes,
+            })
+            .collect();
+        holders.sort_by(|a, b| (b.bytes, a.site, &a.pool).cmp(&(a.bytes, b.site, &b.pool)));
+        holders.truncate(HOLDERS);
+
+        let stats = self.ledger.stats();
+        let (live, pending) = (stats.allocated_bytes, stats.pending_bytes);
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            request,
+            pool,
+            limit: self.limit(),
+            capacity: self.device.capacity(),
+            device_free: self.device.free_bytes().ok(),
+            live,
+            pending,
+            graph_held,
+            cached: stats.reserved_bytes.saturating_sub(live + pending + graph_held),
+            holders,
+        }))
+    }
+}

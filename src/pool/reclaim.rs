@@ -1,0 +1,230 @@
+//! Giving memory back: finishing frees, retiring graphs and releasing idle chunks.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::arena::Backing;
+use super::core::Core;
+use super::free::unpin;
+use super::lane::{Lane, LaneRef, Slot};
+use super::waitlist::{Fences, Streams, Waitlist};
+use crate::device::{BoundStream, Device, DeviceResult, Patience};
+
+/// Beyond this many lanes, empty ones are closed even if their streams may return.
+const MANY_LANES: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// Up to this many bytes that their lanes can spare, without waiting for the device.
+    Spare(u64),
+    /// Everything idle, waiting for streams as needed.
+    All,
+}
+
+/// Whether a lane's idle chunks may be taken for another lane's growth.
+///
+/// Memory should follow the work from a stream that has gone quiet. But between streams that take
+/// turns it would be unmapped and mapped for ever, so a lane that has once missed it keeps it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Tenure {
+    Untested,
+    Yielded,
+    Keeps,
+}
+
+impl Tenure {
+    pub(super) fn grew(&mut self) {
+        if *self == Self::Yielded {
+            *self = Self::Keeps;
+        }
+    }
+}
+
+impl Core {
+    /// Releases everything idle, and returns how much that was.
+    pub(super) fn trim(&self) -> DeviceResult<u64> {
+        let _slow = self.slow.lock();
+        let before = self.ledger.reserved();
+        self.reclaim(Goal::All, None).map(|()| before - self.ledger.reserved())
+    }
+
+    /// Needs `slow`. The `growing` lane stays open, and spares nothing.
+    pub(super) fn reclaim(&self, goal: Goal, growing: Option<LaneRef>) -> DeviceResult<()> {
+        let (mut wanted, patience) = match goal {
+            Goal::Spare(bytes) => (bytes, Patience::Brief),
+            Goal::All => (u64::MAX, Patience::Endless),
+        };
+        let lanes = self.lanes();
+        // Graphs first: their pins hold blocks in the other lanes.
+        lanes.iter().try_for_each(|&lane| retire_graphs(lane, patience))?;
+        for &lane in &lanes {
+            finish_frees(lane, patience)?;
+            if goal == Goal::All || Some(lane) != growing {
+                release_idle(lane, &mut wanted, patience)?;
+            }
+            let may_close =
+                |lane: &Lane| goal == Goal::All || lanes.len() > MANY_LANES || lane.is_abandoned();
+            if Some(lane) != growing && lane.close_if(|lane| lane.is_finished() && may_close(lane))
+            {
+                self.forget_lane(lane);
+            }
+        }
+        Ok(())
+    }
+
+    /// Called when the last handle has gone, and so nobody is left to ask for a trim.
+    pub(super) fn orphan(self: &Arc<Self>) {
+        self.lanes()
+            .iter()
+            .filter_map(|lane| lane.lock())
+            .for_each(|mut lane| lane.orphaned = true);
+        ORPHANS.lock().push(self.clone());
+        trim_orphans(&self.device);
+        self.device.sweep();
+    }
+}
+
+/// Allocators that were dropped while blocks, or graphs that we do not own, still held memory.
+static ORPHANS: Mutex<Vec<Arc<Core>>> = Mutex::new(Vec::new());
+
+pub(super) fn trim_orphans(device: &Device) {
+    let orphans: Vec<_> =
+        ORPHANS.lock().iter().filter(|core| core.device == *device).cloned().collect();
+    for core in orphans {
+        if let Err(error) = core.trim() {
+            tracing::warn!(%error, "a dropped allocator keeps its memory until the next trim");
+        }
+        if core.lane_count() == 0 {
+            ORPHANS.lock().retain(|other| other.id != core.id);
+        }
+    }
+}
+
+/// Recycles the freed blocks whose streams have passed.
+pub(super) fn finish_frees(lane: LaneRef, patience: Patience) -> DeviceResult<()> {
+    drain(lane, patience, |lane| Some(&mut lane.waiting), Lane::recycle)
+}
+
+/// Lets go of the footprints and pins of dropped graphs whose last replay has finished.
+pub(super) fn retire_graphs(lane: LaneRef, patience: Patience) -> DeviceResult<()> {
+    let mut pins = Vec::new();
+    let result = drain(
+        lane,
+        patience,
+        |lane| lane.graphs.as_mut().map(|graphs| graphs.dropped()),
+        |lane, record| pins.extend(lane.forget_record(record)),
+    );
+    pins.into_iter().for_each(unpin);
+    result
+}
+
+/// Hands what has passed in one of a lane's waitlists to `then`.
+fn drain<T>(
+    lane: LaneRef,
+    patience: Patience,
+    list: impl Fn(&mut Lane) -> Option<&mut Waitlist<T>>,
+    mut then: impl FnMut(&mut Lane, T),
+) -> DeviceResult<()> {
+    let fences = match lane.lock().as_deref_mut().and_then(&list) {
+        Some(list) if !list.is_empty() => list.fence().map(|()| list.last_fences())?,
+        _ => return Ok(()),
+    };
+    if patience != Patience::None {
+        fences.iter().try_for_each(|fences| fences.passed(patience).map(drop))?;
+    }
+    let Some(mut lane) = lane.lock() else { return Ok(()) };
+    let mut passed = Vec::new();
+    let result = list(&mut lane).map_or(Ok(()), |list| list.take_passed(&mut passed));
+    passed.into_iter().for_each(|item| then(&mut lane, item));
+    result
+}
+
+/// Releases idle chunks, counting down `wanted`, once no queued work can still touch them.
+fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceResult<()> {
+    let Some(mut lane) = this.lock() else { return Ok(()) };
+    let (must, mut left) = (patience == Patience::Endless, *wanted);
+    // Freeing a segment waits for the whole device, so that is left until it is asked for.
+    let spares =
+        lane.backing() == Backing::Virtual && (lane.tenure != Tenure::Keeps || lane.is_abandoned());
+    if lane.is_abandoned() {
+        left = u64::MAX;
+    }
+    let slots = if must || (spares && left > 0) { lane.withdraw(&mut left) } else { Vec::new() };
+    let streams = lane.last_users();
+    drop(lane);
+
+    let idle = if slots.is_empty() { Ok(false) } else { Fences::idle(&streams, patience) };
+
+    let Some(mut lane) = this.lock() else { return Ok(()) };
+    let (lane, mut result) = (&mut *lane, idle);
+    let before = lane.backed();
+    for slot in slots {
+        if result == Ok(true) {
+            result = lane.arenas[slot.arena].release(&lane.core.device, slot.node).map(|()| true);
+        }
+        if result != Ok(true) {
+            lane.vacate(slot);
+        }
+    }
+    let released = before - lane.backed();
+    *wanted = wanted.saturating_sub(released);
+    if released > 0 {
+        lane.account.add_reserved(-(released as i64));
+        lane.tenure = if must { Tenure::Untested } else { Tenure::Yielded };
+    }
+    result?;
+    if must || released > 0 {
+        lane.arenas
+            .iter_mut()
+            .try_for_each(|arena| arena.release_empty_regions(&lane.core.device))?;
+    }
+    Ok(())
+}
+
+impl Lane {
+    fn backed(&self) -> u64 {
+        self.arenas.iter().map(|arena| arena.backed()).sum()
+    }
+
+    fn backing(&self) -> Backing {
+        self.arenas[0].backing()
+    }
+
+    fn withdraw(&mut self, wanted: &mut u64) -> Vec<Slot> {
+        let recording = self.graphs.as_ref().and_then(|graphs| graphs.recording.as_ref());
+        let in_capture = |span: &_| recording.is_some_and(|open| open.footprint.overlaps(span));
+        let mut slots = Vec::new();
+        for (index, arena) in self.arenas.iter_mut().enumerate().rev() {
+            slots.extend(
+                arena
+                    .withdraw(wanted, in_capture)
+                    .into_iter()
+                    .map(|node| Slot { arena: index, node }),
+            );
+        }
+        slots
+    }
+
+    /// The streams whose work may touch the lane's free spans without having said so.
+    fn last_users(&self) -> Streams {
+        let graphs = self
+            .graphs
+            .iter()
+            .flat_map(|graphs| graphs.last_replay.iter().chain(&graphs.attached_on));
+        self.home.iter().chain(graphs).cloned().collect()
+    }
+
+    /// Whether nothing can be allocated here again.
+    fn is_abandoned(&self) -> bool {
+        match &self.graphs {
+            Some(graphs) => graphs.closed,
+            None => self.home.as_ref().is_some_and(BoundStream::is_abandoned),
+        }
+    }
+
+    fn is_finished(&self) -> bool {
+        self.arenas.iter().all(|arena| arena.is_empty())
+            && self.graphs.as_ref().is_none_or(|graphs| graphs.is_finished())
+    }
+}

@@ -1,0 +1,115 @@
+//! What a private pool remembers about its graphs.
+
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+
+use super::lane::{BlockRef, Lane};
+use super::recorder::Recording;
+use super::waitlist::{Streams, Waitlist};
+use crate::device::BoundStream;
+
+/// The memory that one graph needs. It outlasts the graph until the last replay has finished.
+pub(super) struct Record {
+    /// The bytes of its own pool that it may touch. They can be free, but must stay mapped.
+    pub footprint: RangeSet<u64>,
+    /// Blocks of other pools that it may touch.
+    pub pins: Vec<BlockRef>,
+}
+
+/// Keeps a graph's record. Its drop makes no driver call, so CUDA itself can own one.
+pub(crate) struct Lease {
+    graph: u64,
+    ended: Arc<Mutex<Vec<u64>>>,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.ended.lock().push(self.graph);
+    }
+}
+
+pub(super) struct Graphs {
+    /// The capture under way.
+    pub recording: Option<Recording>,
+    /// The stream of the latest replay, which is ordered after all earlier ones.
+    pub last_replay: Option<BoundStream>,
+    /// The streams that have used the pool's blocks since then, outside any capture.
+    pub readers: Streams,
+    /// The streams of attached captures. Their owners launch them unseen, most likely there.
+    pub attached_on: Streams,
+    /// The pool's handles have all gone.
+    pub closed: bool,
+    /// How many captures have begun. They are numbered from 1.
+    begun: u64,
+    records: AHashMap<u64, Record>,
+    /// The graphs whose leases have ended.
+    ended: Arc<Mutex<Vec<u64>>>,
+    dropped: Waitlist<Record>,
+}
+
+impl Graphs {
+    pub(super) fn new() -> Self {
+        Self {
+            recording: None,
+            last_replay: None,
+            readers: Streams::new(),
+            attached_on: Streams::new(),
+            closed: false,
+            begun: 0,
+            records: AHashMap::new(),
+            ended: Arc::default(),
+            dropped: Waitlist::new(),
+        }
+    }
+
+    /// Numbers a new graph. Its lease must last until its record has been filed.
+    pub(super) fn lease(&mut self) -> (u64, Lease) {
+        self.begun += 1;
+        (self.begun, Lease { graph: self.begun, ended: self.ended.clone() })
+    }
+
+    /// The records of dropped graphs, which wait for the pool's last replay.
+    pub(super) fn dropped(&mut self) -> &mut Waitlist<Record> {
+        for graph in self.ended.lock().drain(..) {
+            if let Some(record) = self.records.remove(&graph) {
+                self.dropped.push(record, self.last_replay.iter().cloned().collect());
+            }
+        }
+        &mut self.dropped
+    }
+
+    pub(super) fn is_finished(&self) -> bool {
+        self.closed && self.records.is_empty() && self.dropped.is_empty()
+    }
+}
+
+impl Lane {
+    /// For a lane that is known to be a private pool.
+    pub(super) fn graphs_mut(&mut self) -> &mut Graphs {
+        self.graphs.as_mut().expect("the lane is a private pool")
+    }
+
+    pub(super) fn recording(&self) -> Option<&Recording> {
+        self.graphs.as_ref()?.recording.as_ref()
+    }
+
+    pub(super) fn file_record(&mut self, graph: u64, record: Record) {
+        self.hold_footprint(&record, 1);
+        self.graphs_mut().records.insert(graph, record);
+    }
+
+    /// Lets go of the footprint, and returns the pins, to be taken out with no lane locked.
+    pub(super) fn forget_record(&mut self, record: Record) -> Vec<BlockRef> {
+        self.hold_footprint(&record, -1);
+        record.pins
+    }
+
+    fn hold_footprint(&mut self, record: &Record, change: isize) {
+        for arena in &mut self.arenas {
+            record.footprint.iter().for_each(|span| arena.hold(span, change));
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! What an allocation reports when it fails for want of memory.
+
+use std::fmt;
+use std::panic::Location;
+
+use super::{Bytes, agree};
+
+/// Why a request could not be met. Sizes are in bytes, and cover all pools of the allocator.
+///
+/// `live + pending + graph_held + cached` is all that the allocator has reserved.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The size that was asked for.
+    pub request: u64,
+    /// The pool that it was asked of.
+    pub pool: String,
+    /// The allocator's limit.
+    pub limit: Option<u64>,
+    /// All of the device's memory.
+    pub capacity: u64,
+    /// What the driver has left, if it would say.
+    pub device_free: Option<u64>,
+    /// In blocks that have an owner.
+    pub live: u64,
+    /// In blocks that were freed, but that a stream or a graph's pin still holds.
+    pub pending: u64,
+    /// Free, but kept because a graph uses it.
+    pub graph_held: u64,
+    /// Free, and kept for reuse.
+    pub cached: u64,
+    /// The call sites that hold the most live bytes, largest first.
+    pub holders: Vec<Holder>,
+}
+
+/// The live blocks that one call site has allocated in one pool.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holder {
+    /// The call that allocated them.
+    pub site: &'static Location<'static>,
+    /// The pool's name.
+    pub pool: String,
+    /// How many there are.
+    pub blocks: usize,
+    /// The sum of their requested sizes.
+    pub bytes: u64,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "out of memory: pool {:?} was asked for {}\n  ", self.pool, Bytes(self.request))?;
+        match self.limit {
+            Some(limit) => write!(f, "the limit is {}", Bytes(limit))?,
+            None => f.write_str("there is no limit")?,
+        }
+        write!(f, "; the device has {}", Bytes(self.capacity))?;
+        if let Some(free) = self.device_free {
+            write!(f, ", of which {} is free", Bytes(free))?;
+        }
+        let [live, pending, graph_held, cached] =
+            [self.live, self.pending, self.graph_held, self.cached].map(Bytes);
+        write!(
+            f,
+            "\n  {live} live, {pending} pending, {graph_held} held by graphs, {cached} cached"
+        )?;
+        for Holder { site, pool, blocks, bytes } in &self.holders {
+            let (bytes, noun) = (Bytes(*bytes), agree(*blocks, "block", "blocks"));
+            write!(
+                f,
+                "\n  {bytes} in {blocks} {noun} of pool {pool:?}, allocated at {}:{}",
+                site.file(),
+                site.line()
+            )?;
+        }
+        f.write_str("\nhelp: ask for less, or drop buffers or graphs")?;
+        f.write_str(if self.limit.is_some() { ", or raise the limit" } else { "" })
+    }
+}
