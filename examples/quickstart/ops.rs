@@ -1,0 +1,114 @@
+//! A toy framework: three operations on `f32` matrices, each of which allocates its result.
+#![allow(unsafe_code)]
+
+use graphpool::{
+    Allocator, Buffer, Claims, DeviceError, HostMemory, Kernel, Outputs, Result, Stream,
+};
+
+const PTX: &str = include_str!("../../cuda/samples.ptx");
+
+pub struct Matrix {
+    pub data: Buffer,
+    rows: u64,
+    columns: u64,
+}
+
+/// This is all that a framework's tensor needs in order to be returned from a capture.
+impl Outputs for Matrix {
+    fn claim(&self, claims: &mut Claims) {
+        self.data.claim(claims);
+    }
+}
+
+pub struct Ops {
+    alloc: Allocator,
+    stream: Stream,
+    matmul: Kernel,
+    relu: Kernel,
+    add: Kernel,
+}
+
+impl Ops {
+    pub fn new(alloc: &Allocator, stream: &Stream) -> Result<Self> {
+        Ok(Self {
+            alloc: alloc.clone(),
+            stream: stream.clone(),
+            matmul: Kernel::load(alloc.device(), PTX, "matmul", host_matmul)?,
+            relu: Kernel::load(alloc.device(), PTX, "relu", host_relu)?,
+            add: Kernel::load(alloc.device(), PTX, "add", host_add)?,
+        })
+    }
+
+    #[track_caller]
+    pub fn empty(&self, rows: u64, columns: u64) -> Result<Matrix> {
+        let data =
+            self.alloc.allocate((rows * columns) as usize * size_of::<f32>(), &self.stream)?;
+        Ok(Matrix { data, rows, columns })
+    }
+
+    /// Fills `x` with small values that depend on `seed`.
+    pub fn randomize(&self, x: &Matrix, seed: u64) -> Result<()> {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let values: Vec<f32> = (0..x.rows * x.columns).map(|_| (rng.f32() - 0.5) / 4.0).collect();
+        x.data.write(&self.stream, &values)
+    }
+
+    pub fn matmul(&self, x: &Matrix, w: &Matrix) -> Result<Matrix> {
+        assert_eq!(x.columns, w.rows);
+        self.apply(
+            &self.matmul,
+            self.empty(x.rows, w.columns)?,
+            &[x, w],
+            &[x.rows, w.rows, w.columns],
+        )
+    }
+
+    pub fn relu(&self, x: &Matrix) -> Result<Matrix> {
+        self.apply(&self.relu, self.empty(x.rows, x.columns)?, &[x], &[x.rows * x.columns])
+    }
+
+    pub fn add(&self, a: &Matrix, b: &Matrix) -> Result<Matrix> {
+        assert_eq!((a.rows, a.columns), (b.rows, b.columns));
+        self.apply(&self.add, self.empty(a.rows, a.columns)?, &[a, b], &[a.rows * a.columns])
+    }
+
+    fn apply(
+        &self,
+        kernel: &Kernel,
+        y: Matrix,
+        inputs: &[&Matrix],
+        sizes: &[u64],
+    ) -> Result<Matrix> {
+        let matrices = std::iter::once(&y).chain(inputs.iter().copied());
+        let mut words =
+            matrices.map(|x| x.data.address_on(&self.stream)).collect::<Result<Vec<_>>>()?;
+        words.extend(sizes);
+        // SAFETY: each kernel takes its result, its inputs and then their sizes.
+        unsafe { kernel.launch(&self.stream, (y.rows * y.columns) as u32, &words) }?;
+        Ok(y)
+    }
+}
+
+fn host_matmul(memory: &mut HostMemory, words: &[u64]) -> Result<(), DeviceError> {
+    let [rows, inputs, outputs] = [3, 4, 5].map(|i| words[i] as usize);
+    let x = memory.read::<f32>(words[1], rows * inputs)?;
+    let w = memory.read::<f32>(words[2], inputs * outputs)?;
+    let mut y = vec![0.0f32; rows * outputs];
+    for (y, x) in y.chunks_mut(outputs).zip(x.chunks(inputs)) {
+        for (x, w) in x.iter().zip(w.chunks(outputs)) {
+            y.iter_mut().zip(w).for_each(|(y, w)| *y += x * w);
+        }
+    }
+    memory.write(words[0], &y)
+}
+
+fn host_relu(memory: &mut HostMemory, words: &[u64]) -> Result<(), DeviceError> {
+    let x = memory.read::<f32>(words[1], words[2] as usize)?;
+    memory.write(words[0], &x.iter().map(|x| x.max(0.0)).collect::<Vec<_>>())
+}
+
+fn host_add(memory: &mut HostMemory, words: &[u64]) -> Result<(), DeviceError> {
+    let a = memory.read::<f32>(words[1], words[3] as usize)?;
+    let b = memory.read::<f32>(words[2], words[3] as usize)?;
+    memory.write(words[0], &a.iter().zip(b).map(|(a, b)| a + b).collect::<Vec<_>>())
+}
