@@ -121,6 +121,7 @@ impl Pool {
 
         let outputs = body(&capture)?;
 
+        stream.capture_id()?;
         let graph = driver.end()?;
         capture.claim(&outputs);
         capture.check()?;

@@ -49,7 +49,6 @@ impl Recorder {
         if let Some(open) = lane.recording() {
             return Err(lane.busy(open));
         }
-        lane.account.update(|stats| stats.captures += 1);
         let graphs = lane.graphs_mut();
         let (graph, lease) = graphs.lease();
         let name: Arc<str> = name.map_or_else(|| format!("#{graph}").into(), Arc::from);
@@ -77,7 +76,9 @@ impl Recorder {
         core.routes.open(route).map_err(|taken| {
             let busy = taken.lane.lock().and_then(|lane| Some(lane.busy(lane.recording()?)));
             busy.unwrap_or(Error::NotCapturing)
-        })
+        })?;
+        self.pool.lane().account.update(|stats| stats.captures += 1);
+        Ok(())
     }
 
     /// Gives the lease to the graph that someone else is capturing on `stream`.

@@ -1,0 +1,71 @@
+//! One suite, run on the host device as `host::…` and on a GPU as `cuda::…`.
+//!
+//! It has its own harness, so that the `cuda::` tests show as ignored on a machine with no GPU.
+#![allow(unsafe_code)]
+
+/// Defines tests that take a [`Rig`], and lists them in the module's `TESTS`.
+macro_rules! suite {
+    ($($(#[$meta:meta])* fn $name:ident($rig:ident: &Rig) $body:block)*) => {
+        pub const TESTS: &[crate::Test] = &[$((module_path!(), stringify!($name), $name)),*];
+        $($(#[$meta])* fn $name($rig: &Rig) $body)*
+    };
+}
+
+mod allocation;
+mod attach;
+mod bad_input;
+mod branches;
+mod capture;
+mod cudarc_streams;
+mod leaks;
+mod lifetimes;
+mod limits;
+mod model;
+mod rig;
+mod stream_order;
+
+use graphpool::{Device, DeviceErrorKind, Error, HostOptions};
+use libtest_mimic::{Arguments, Trial};
+use rig::Rig;
+
+type Test = (&'static str, &'static str, fn(&Rig));
+
+const ON_BOTH: &[&[Test]] = &[
+    allocation::TESTS,
+    attach::TESTS,
+    bad_input::TESTS,
+    branches::TESTS,
+    capture::TESTS,
+    leaks::TESTS,
+    lifetimes::TESTS,
+    limits::TESTS,
+    model::TESTS,
+    stream_order::TESTS,
+];
+
+fn main() {
+    let no_gpu = matches!(Device::cuda(0), Err(Error::Device(error)) if error.kind() == DeviceErrorKind::NoGpu);
+    let name = |device, module: &str, test| {
+        format!("{device}::{}::{test}", module.trim_start_matches("devices::"))
+    };
+    let mut trials = Vec::new();
+    for (module, test, body) in ON_BOTH.concat() {
+        trials.push(Trial::test(name("host", module, test), move || {
+            Rig::run(Device::host(HostOptions::default()), body);
+            Ok(())
+        }));
+    }
+    for (module, test, body) in [&ON_BOTH.concat(), cudarc_streams::TESTS].concat() {
+        let trial = Trial::test(name("cuda", module, test), move || {
+            Rig::run(Device::cuda(0)?, body);
+            Ok(())
+        });
+        trials.push(trial.with_ignored_flag(no_gpu));
+    }
+    let mut arguments = Arguments::from_args();
+    if !no_gpu {
+        // The tests share the GPU, and some of them watch its free memory or capture in global mode.
+        arguments.test_threads = Some(1);
+    }
+    libtest_mimic::run(&arguments, trials).exit();
+}

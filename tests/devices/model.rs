@@ -1,0 +1,283 @@
+//! Random programs against a shadow model, on real bytes.
+//!
+//! Each block is filled with a tag, and copied to a witness on the streams that use it. Work runs
+//! late, so bytes that are reused or unmapped too soon show as a wrong witness or a device fault.
+
+use graphpool::{
+    Allocator, Buffer, CaptureOptions, Device, Error, Graph, HostOptions, Pool, Result, Stats,
+    Stream,
+};
+use proptest::prelude::*;
+use proptest::sample::Index;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+
+use crate::rig::*;
+
+const STREAMS: usize = 3;
+const LIMIT: u64 = 40 << 20;
+
+#[derive(Clone, Debug)]
+enum Step {
+    Allocate { bytes: usize, stream: usize },
+    Use { block: Index, stream: usize },
+    Free(Index),
+    Synchronize(usize),
+    Trim,
+    Capture { pool: usize, stream: usize, steps: Vec<Captured> },
+    Replay { graph: Index, stream: usize },
+    DropGraph(Index),
+}
+
+#[derive(Clone, Debug)]
+enum Captured {
+    Allocate { bytes: usize, stream: usize },
+    Use { block: Index, stream: usize },
+    Free(Index),
+    Wait { stream: usize, other: usize },
+}
+
+fn programs() -> impl Strategy<Value = Vec<Step>> {
+    let bytes = || prop_oneof![1..4 * KIB, 1..MIB, MIB..7 * MIB];
+    let (stream, index) = (|| 0..STREAMS, any::<Index>);
+    let captured = prop_oneof![
+        4 => (bytes(), stream()).prop_map(|(bytes, stream)| Captured::Allocate { bytes, stream }),
+        2 => (index(), stream()).prop_map(|(block, stream)| Captured::Use { block, stream }),
+        4 => index().prop_map(Captured::Free),
+        1 => (stream(), stream()).prop_map(|(stream, other)| Captured::Wait { stream, other }),
+    ];
+    let capture = (0..2usize, stream(), prop::collection::vec(captured, 0..20));
+    let step = prop_oneof![
+        8 => (bytes(), stream()).prop_map(|(bytes, stream)| Step::Allocate { bytes, stream }),
+        4 => (index(), stream()).prop_map(|(block, stream)| Step::Use { block, stream }),
+        7 => index().prop_map(Step::Free),
+        1 => stream().prop_map(Step::Synchronize),
+        1 => Just(Step::Trim),
+        2 => capture.prop_map(|(pool, stream, steps)| Step::Capture { pool, stream, steps }),
+        3 => (index(), stream()).prop_map(|(graph, stream)| Step::Replay { graph, stream }),
+        1 => index().prop_map(Step::DropGraph),
+    ];
+    prop::collection::vec(step, 0..80)
+}
+
+struct Tagged {
+    buffer: Buffer,
+    tag: u8,
+    stream: usize,
+}
+
+/// A copy of a block, made whenever its stream gets round to it.
+struct Witness {
+    copy: Buffer,
+    tag: u8,
+}
+
+struct Recorded {
+    graph: Graph,
+    outputs: Vec<Tagged>,
+    witnesses: Vec<Witness>,
+    replayed: bool,
+}
+
+struct Model<'a> {
+    rig: &'a Rig,
+    /// The witnesses' own allocator, so that they stay out of the statistics.
+    court: Allocator,
+    streams: [Stream; STREAMS],
+    pools: [Pool; 2],
+    live: Vec<Tagged>,
+    graphs: Vec<Recorded>,
+    witnesses: Vec<Witness>,
+    expected: Stats,
+}
+
+impl Model<'_> {
+    fn step(&mut self, step: &Step) -> Result<()> {
+        match *step {
+            Step::Allocate { bytes, stream } => {
+                let block = self.allocate(bytes, stream, &[])?;
+                self.live.extend(block);
+            }
+            Step::Use { block, stream } if !self.live.is_empty() => {
+                let witness = self.witness(block.get(&self.live), stream)?;
+                self.witnesses.push(witness);
+            }
+            Step::Free(block) if !self.live.is_empty() => {
+                let block = self.live.swap_remove(block.index(self.live.len()));
+                let witness = self.witness(&block, block.stream)?;
+                self.witnesses.push(witness);
+                self.free(block);
+            }
+            Step::Synchronize(stream) => self.streams[stream].synchronize()?,
+            Step::Trim => _ = self.rig.alloc.trim()?,
+            Step::Capture { pool, stream, ref steps } => self.capture(pool, stream, steps)?,
+            Step::Replay { graph, stream } if !self.graphs.is_empty() => {
+                let recorded = graph.get_mut(&mut self.graphs);
+                recorded.graph.replay(&self.streams[stream])?;
+                recorded.replayed = true;
+            }
+            Step::DropGraph(graph) if !self.graphs.is_empty() => {
+                self.drop_graph(graph.index(self.graphs.len()))
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn capture(&mut self, pool: usize, origin: usize, steps: &[Captured]) -> Result<()> {
+        let (pool, streams) = (self.pools[pool].clone(), self.streams.clone());
+        let (mut blocks, mut witnesses) = (Vec::<Tagged>::new(), Vec::new());
+        let options = CaptureOptions::default().stacks(false);
+        let (graph, ()) = pool.capture_with(&streams[origin], options, |capture| {
+            streams.iter().try_for_each(|fork| fork.wait_for(capture.stream()))?;
+            for step in steps {
+                match *step {
+                    Captured::Allocate { bytes, stream } => {
+                        let block = self.allocate(bytes, stream, &blocks)?;
+                        blocks.extend(block);
+                    }
+                    Captured::Use { block, stream } if !blocks.is_empty() => {
+                        witnesses.push(self.witness(block.get(&blocks), stream)?);
+                    }
+                    Captured::Free(block) if !blocks.is_empty() => {
+                        let block = blocks.swap_remove(block.index(blocks.len()));
+                        witnesses.push(self.witness(&block, block.stream)?);
+                        self.free(block);
+                    }
+                    Captured::Wait { stream, other } => {
+                        streams[stream].wait_for(&streams[other])?
+                    }
+                    _ => {}
+                }
+            }
+            blocks.iter().for_each(|block| capture.claim(&block.buffer));
+            streams.iter().try_for_each(|fork| capture.stream().wait_for(fork))
+        })?;
+        self.graphs.push(Recorded { graph, outputs: blocks, witnesses, replayed: false });
+        Ok(())
+    }
+
+    /// `None` if the limit is in the way.
+    fn allocate(
+        &mut self,
+        bytes: usize,
+        stream: usize,
+        in_capture: &[Tagged],
+    ) -> Result<Option<Tagged>> {
+        let buffer = match self.rig.alloc.allocate(bytes, &self.streams[stream]) {
+            Err(Error::OutOfMemory(_)) => return Ok(None),
+            result => result?,
+        };
+        let outputs = self.graphs.iter().flat_map(|recorded| &recorded.outputs);
+        let mut others = self.live.iter().chain(in_capture).chain(outputs);
+        assert!(
+            others.all(|other| !overlap(&span(&other.buffer), &span(&buffer))),
+            "live blocks overlap"
+        );
+
+        let expected = &mut self.expected;
+        expected.allocations += 1;
+        expected.requested_bytes += bytes as u64;
+        expected.allocated_bytes += bytes.next_multiple_of(512) as u64;
+        expected.peak_requested_bytes = expected.peak_requested_bytes.max(expected.requested_bytes);
+        expected.peak_allocated_bytes = expected.peak_allocated_bytes.max(expected.allocated_bytes);
+        let tag = (expected.allocations % 255) as u8 + 1;
+        buffer.fill(&self.streams[stream], tag)?;
+        Ok(Some(Tagged { buffer, tag, stream }))
+    }
+
+    fn free(&mut self, block: Tagged) {
+        self.expected.frees += 1;
+        self.expected.requested_bytes -= block.buffer.len() as u64;
+        self.expected.allocated_bytes -= block.buffer.len().next_multiple_of(512) as u64;
+    }
+
+    fn witness(&self, block: &Tagged, stream: usize) -> Result<Witness> {
+        let on = &self.streams[stream];
+        if stream != block.stream {
+            on.wait_for(&self.streams[block.stream])?;
+        }
+        // A GPU would otherwise keep up with the host.
+        self.rig.spin(on, 200_000);
+        let copy = self.court.persistent(|| self.court.allocate(block.buffer.len(), on))?;
+        copy.copy_from(on, &block.buffer)?;
+        Ok(Witness { copy, tag: block.tag })
+    }
+
+    fn drop_graph(&mut self, index: usize) {
+        let Recorded { outputs, witnesses, replayed, .. } = self.graphs.swap_remove(index);
+        outputs.into_iter().for_each(|block| self.free(block));
+        self.witnesses.extend(witnesses.into_iter().filter(|_| replayed));
+    }
+
+    fn check_statistics(&self) {
+        let stats = self.rig.alloc.stats();
+        let exact = |s: Stats| {
+            [
+                s.allocations,
+                s.frees,
+                s.requested_bytes,
+                s.allocated_bytes,
+                s.peak_requested_bytes,
+                s.peak_allocated_bytes,
+            ]
+        };
+        assert_eq!(exact(stats), exact(self.expected));
+        assert!(stats.allocated_bytes + stats.pending_bytes <= stats.reserved_bytes);
+        assert!(
+            stats.reserved_bytes <= stats.peak_reserved_bytes && stats.peak_reserved_bytes <= LIMIT
+        );
+
+        let pools =
+            [self.rig.alloc.default_pool_stats(), self.pools[0].stats(), self.pools[1].stats()];
+        let summed =
+            |s: Stats| [s.requested_bytes, s.pending_bytes, s.reserved_bytes, s.live_blocks];
+        let total = std::array::from_fn(|i| pools.iter().map(|&pool| summed(pool)[i]).sum::<u64>());
+        assert_eq!(total, summed(stats));
+
+        if let Some(host) = self.rig.device.host_control() {
+            assert!(self.live.iter().all(|block| host.is_mapped(span(&block.buffer))));
+            let backed = self.rig.device.capacity() - self.rig.device.free_bytes().unwrap();
+            assert_eq!(backed, stats.reserved_bytes + self.court.stats().reserved_bytes);
+        }
+    }
+
+    fn run(rig: &Rig, program: &[Step]) {
+        rig.alloc.set_limit(Some(LIMIT));
+        let mut model = Model {
+            rig,
+            court: Allocator::new(&rig.device),
+            streams: [(); STREAMS].map(|()| rig.new_stream()),
+            pools: [rig.pool.clone(), rig.alloc.private_pool()],
+            live: Vec::new(),
+            graphs: Vec::new(),
+            witnesses: Vec::new(),
+            expected: Stats::default(),
+        };
+        for step in program {
+            model.step(step).unwrap();
+            model.check_statistics();
+        }
+        while !model.graphs.is_empty() {
+            model.drop_graph(0);
+        }
+        model.streams.iter().for_each(|stream| stream.synchronize().unwrap());
+        model
+            .witnesses
+            .iter()
+            .for_each(|witness| assert_holds(&witness.copy, &rig.stream, witness.tag));
+        model.live.iter().for_each(|block| assert_holds(&block.buffer, &rig.stream, block.tag));
+    }
+}
+
+suite! {
+    fn random_programs_keep_their_bytes_and_their_statistics(rig: &Rig) {
+        let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+        let cases = std::env::var("PROPTEST_CASES").map_or(96, |_| config.cases);
+        let run = |(seed, program): (u64, Vec<Step>)| {
+            let host = || Device::host(HostOptions::default().seed(seed));
+            Rig::run(if rig.device.is_host() { host() } else { rig.device.clone() }, |rig| Model::run(rig, &program));
+            Ok(())
+        };
+        TestRunner::new(Config { cases, max_shrink_time: 20_000, ..config }).run(&(any::<u64>(), programs()), run).unwrap();
+    }
+}
