@@ -1,0 +1,176 @@
+//! The cost of a call, on a GPU if there is one. `scripts/compare.py` runs this beside the peers.
+
+use std::hint::black_box;
+use std::sync::Barrier;
+use std::time::{Duration, Instant};
+
+use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
+use graphpool::trace::{Call, Trace};
+use graphpool::{Allocator, Buffer, CaptureOptions, Device, Stream, raw};
+
+const TRACES: &str = "benches/traces";
+
+/// Small enough that eight copies fit on any GPU.
+const SHARED_TRACE: &str = "llama-decode-ascending";
+
+/// A trace's allocations and frees, with its captures ignored and its survivors freed at the end.
+struct Workload {
+    /// A block, and the size to allocate it with or `None` to free it.
+    calls: Vec<(usize, Option<usize>)>,
+    blocks: usize,
+}
+
+impl Workload {
+    fn load(name: &str) -> Self {
+        let trace = Trace::parse(&std::fs::read(format!("{TRACES}/{name}.trace")).unwrap()).unwrap();
+        let mut live = vec![true; trace.blocks.len()];
+        let mut calls = Vec::new();
+        for (_, call) in trace.calls {
+            match call {
+                Call::Alloc { block, bytes, .. } => calls.push((block, Some(bytes))),
+                Call::Free { block } => {
+                    live[block] = false;
+                    calls.push((block, None));
+                }
+                _ => {}
+            }
+        }
+        calls.extend((0..live.len()).filter(|&block| live[block]).map(|block| (block, None)));
+        Self { calls, blocks: live.len() }
+    }
+
+    fn throughput(&self, copies: usize) -> Throughput {
+        Throughput::Elements((self.calls.len() * copies) as u64)
+    }
+
+    fn with_buffers(&self, alloc: &Allocator, stream: &Stream, passes: u64) -> Duration {
+        let mut blocks: Vec<Option<Buffer>> = vec![None; self.blocks];
+        self.time(passes, |block, bytes| blocks[block] = bytes.map(|bytes| alloc.allocate(bytes, stream).unwrap()))
+    }
+
+    fn with_addresses(&self, alloc: &Allocator, stream: &Stream, passes: u64) -> Duration {
+        let mut blocks = vec![0; self.blocks];
+        self.time(passes, |block, bytes| match bytes {
+            Some(bytes) => blocks[block] = raw::allocate(alloc, bytes, stream).unwrap(),
+            None => raw::free(blocks[block]).unwrap(),
+        })
+    }
+
+    fn time(&self, passes: u64, mut call: impl FnMut(usize, Option<usize>)) -> Duration {
+        let start = Instant::now();
+        for _ in 0..passes {
+            self.calls.iter().for_each(|&(block, bytes)| call(block, bytes));
+        }
+        start.elapsed()
+    }
+}
+
+fn set_up() -> (Allocator, Stream) {
+    let device = Device::open(0).unwrap();
+    (Allocator::new(&device), device.new_stream().unwrap())
+}
+
+fn one_thread(criterion: &mut Criterion) {
+    let files = std::fs::read_dir(TRACES).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> = files.filter_map(|file| file.strip_suffix(".trace").map(str::to_owned)).collect();
+    names.sort();
+    let mut group = criterion.benchmark_group("trace");
+    for name in names {
+        let (workload, (alloc, stream)) = (Workload::load(&name), set_up());
+        group.throughput(workload.throughput(1));
+        group.bench_function(BenchmarkId::new("buffer", &name), |bencher| {
+            bencher.iter_custom(|passes| workload.with_buffers(&alloc, &stream, passes));
+        });
+        group.bench_function(BenchmarkId::new("address", &name), |bencher| {
+            bencher.iter_custom(|passes| workload.with_addresses(&alloc, &stream, passes));
+        });
+    }
+}
+
+/// One allocator, and a stream for each thread. The time runs from the first start to the last end.
+fn many_threads(criterion: &mut Criterion) {
+    let workload = Workload::load(SHARED_TRACE);
+    let mut group = criterion.benchmark_group("threads");
+    group.sampling_mode(SamplingMode::Flat).sample_size(20).measurement_time(Duration::from_secs(3));
+    for threads in [1, 2, 4, 8] {
+        let (alloc, _) = set_up();
+        let streams: Vec<_> = (0..threads).map(|_| alloc.device().new_stream().unwrap()).collect();
+        let ready = Barrier::new(threads);
+        let run = |stream, passes| {
+            ready.wait();
+            let start = Instant::now();
+            workload.with_buffers(&alloc, stream, passes);
+            (start, Instant::now())
+        };
+        group.throughput(workload.throughput(threads));
+        group.bench_function(BenchmarkId::from_parameter(threads), |bencher| {
+            bencher.iter_custom(|passes| {
+                let (starts, ends): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
+                    let threads: Vec<_> = streams.iter().map(|stream| scope.spawn(move || run(stream, passes))).collect();
+                    threads.into_iter().map(|thread| thread.join().unwrap()).unzip()
+                });
+                *ends.iter().max().unwrap() - *starts.iter().min().unwrap()
+            });
+        });
+    }
+}
+
+fn in_a_capture(criterion: &mut Criterion) {
+    let (workload, (alloc, stream)) = (Workload::load(SHARED_TRACE), set_up());
+    let (pool, other) = (alloc.private_pool(), alloc.device().new_stream().unwrap());
+    let mut group = criterion.benchmark_group("capture");
+    group.sampling_mode(SamplingMode::Flat).sample_size(10).throughput(workload.throughput(1));
+    for (name, stacks, forked, on) in [
+        ("stacks", true, false, &stream),
+        ("no stacks", false, false, &stream),
+        ("forked", false, true, &other),
+        ("beside", false, false, &other),
+    ] {
+        let once = || {
+            let mut time = Duration::ZERO;
+            pool.capture_with(&stream, CaptureOptions::default().stacks(stacks), |_| {
+                if forked {
+                    other.wait_for(&stream)?;
+                }
+                time = workload.with_buffers(&alloc, on, 1);
+                Ok(())
+            })
+            .unwrap();
+            time
+        };
+        group.bench_function(name, |bencher| bencher.iter_custom(|passes| (0..passes).map(|_| once()).sum()));
+    }
+}
+
+fn leak_check(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("leak_check");
+    for blocks in [10, 100_000] {
+        let (alloc, stream) = set_up();
+        let pool = alloc.private_pool();
+        let _held = pool
+            .capture_with(&stream, CaptureOptions::default().stacks(false), |capture| {
+                let outputs = (0..blocks).map(|_| alloc.allocate(512, &stream)).collect::<Result<Vec<_>, _>>()?;
+                capture.claim(&outputs);
+                group.bench_function(BenchmarkId::new("check", blocks), |bencher| {
+                    bencher.iter(|| black_box(capture).check().unwrap());
+                });
+                Ok(outputs)
+            })
+            .unwrap();
+        // This shows that nothing else in a capture looks at the pool's blocks either.
+        group.bench_function(BenchmarkId::new("whole capture", blocks), |bencher| {
+            bencher.iter(|| pool.capture(&stream, |_| alloc.allocate(512, &stream)).unwrap());
+        });
+    }
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default()
+        .warm_up_time(Duration::from_millis(500))
+        .measurement_time(Duration::from_secs(1))
+        .sample_size(30)
+        .nresamples(2000);
+    targets = one_thread, many_threads, in_a_capture, leak_check
+}
+criterion_main!(benches);

@@ -1,0 +1,159 @@
+#!/usr/bin/env python3
+"""Runs graphpool's benchmarks beside PyTorch's allocator and cuMemAllocAsync, and prints the
+tables of docs/performance.md. Exits with 1 if a target is missed.
+
+Needs a GPU, PyTorch, the CUDA toolkit and g++, and either cargo or --binaries.
+"""
+
+import argparse
+import csv
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TRACES = ROOT / "benches" / "traces"
+MIB = 1 << 20
+
+# The least calls a second as a multiple of PyTorch's, and on 8 threads as a multiple of one's.
+SPEED_TARGET = 5
+SCALING_TARGET = 6
+# The most memory as a multiple of PyTorch's expandable segments.
+MEMORY_TARGET = 1.01
+# How far two timings may differ and still count as the same.
+NOISE = 1.2
+
+
+def run(*command: str | Path, **variables: str) -> str:
+    environment = os.environ | variables
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True
+    )
+    return done.stdout
+
+
+def build_peers(folder: Path) -> Path:
+    torch = Path(str(importlib.metadata.distribution("torch").locate_file("torch")))
+    nvcc = Path(shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc").resolve()
+    cuda = Path(os.environ.get("CUDA_HOME", nvcc.parent.parent))
+    program = folder / "peers"
+    flags = f"""-O3 -std=c++17 -I{torch}/include -I{cuda}/include -L{torch}/lib -L{cuda}/lib64
+        -L{cuda}/lib64/stubs -Wl,-rpath,{torch}/lib -Wl,-rpath,{cuda}/lib64
+        -lc10_cuda -lc10 -lcudart -lcuda"""
+    run("g++", "cuda/peers.cpp", "-o", program, *flags.split())
+    return program
+
+
+def time_graphpool(binaries: Path, folder: Path) -> dict[str, float]:
+    """The median nanoseconds a call of each benchmark, by its name."""
+    run(binaries / "allocator", "--bench", CRITERION_HOME=str(folder))
+    times = {}
+    for path in folder.glob("**/new/benchmark.json"):
+        benchmark = json.loads(path.read_text())
+        median = json.loads(path.with_name("estimates.json").read_text())["median"]
+        calls = (benchmark["throughput"] or {}).get("Elements", 1)
+        times[benchmark["full_id"]] = median["point_estimate"] / calls
+    return times
+
+
+def table(header: str, rows: Iterable[Iterable[str]]) -> None:
+    print(f"\n| {header} |\n|---|" + "--:|" * header.count("|"))
+    for row in rows:
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+def report_speed(peers: Path, ours: dict[str, float], misses: list[str]) -> None:
+    rows = []
+    for trace in sorted(TRACES.glob("*.trace")):
+        torch, driver = (float(run(peers, peer, trace)) for peer in ("torch", "driver"))
+        buffer, address = (ours[f"trace/{api}/{trace.stem}"] for api in ("buffer", "address"))
+        times = [f"{time:.0f}" for time in (buffer, address, torch, driver)]
+        rows.append([trace.stem, *times, f"{torch / buffer:.1f}", f"{torch / address:.1f}"])
+        if torch / max(buffer, address) < SPEED_TARGET:
+            misses.append(f"speed on {trace.stem}")
+    columns = "`Buffer` | `raw` | PyTorch | `cuMemAllocAsync` | PyTorch / `Buffer` | PyTorch / `raw`"
+    table(f"ns a call | {columns}", rows)
+
+
+def report_threads(ours: dict[str, float], misses: list[str]) -> None:
+    rates = {count: 1000 / ours[f"threads/{count}"] for count in (1, 2, 4, 8)}
+    table(
+        "Threads | Million calls a second | Times one thread",
+        ([str(count), f"{rate:.0f}", f"{rate / rates[1]:.1f}"] for count, rate in rates.items()),
+    )
+    if rates[8] / rates[1] < SCALING_TARGET:
+        misses.append("scaling to 8 threads")
+
+
+def report_captures(ours: dict[str, float], misses: list[str]) -> None:
+    cases = {
+        "stacks": "In a capture, with stacks (the default)",
+        "no stacks": "In a capture, without stacks",
+        "forked": "In a capture with two streams, without stacks",
+        "beside": "On another stream while a capture is open",
+    }
+    table("Call | ns", ([text, f"{ours[f'capture/{case}']:.0f}"] for case, text in cases.items()))
+
+    rows = []
+    for case, text in {"check": "The check", "whole capture": "A whole one-block capture"}.items():
+        few, many = (ours[f"leak_check/{case}/{blocks}"] for blocks in (10, 100_000))
+        rows.append([text, f"{few:,.0f}", f"{many:,.0f}"])
+        if many > NOISE * few:
+            misses.append(f"constant cost of {text.lower()}")
+    table("ns | 10 live blocks | 100,000 live blocks", rows)
+
+
+def report_memory(binaries: Path, misses: list[str]) -> None:
+    rows = []
+    for peer in csv.DictReader((TRACES / "peers.tsv").read_text().splitlines(), delimiter="\t"):
+        trace = TRACES / f"{peer['trace']}.trace"
+        ours = json.loads(run(binaries / "graphpool", "replay", trace, "--device=cuda", "--json"))
+        expandable, default = (int(peer[f"torch_{mode}_bytes"]) for mode in ("expandable", "default"))
+        sizes = (ours["peak_live_bytes"], ours["peak_reserved_bytes"], expandable, default)
+        ratio = ours["peak_reserved_bytes"] / expandable
+        rows.append([peer["trace"], *(f"{size / MIB:,.0f}" for size in sizes), f"{ratio:.3f}"])
+        if ratio > MEMORY_TARGET:
+            misses.append(f"memory on {peer['trace']}")
+    columns = "graphpool | PyTorch expandable | PyTorch default | graphpool / expandable"
+    table(f"MiB | Peak live | {columns}", rows)
+
+
+def print_hardware() -> None:
+    gpu = run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader", "-i", "0")
+    cpu = dict(line.split(":", 1) for line in run("lscpu").splitlines() if ":" in line)
+    print(f"GPU and driver: {gpu.strip()}. PyTorch {importlib.metadata.version('torch')}.")
+    model, count, siblings = (cpu[k].strip() for k in ("Model name", "CPU(s)", "Thread(s) per core"))
+    print(f"CPU: {model}, {count} threads, {siblings} to a core.")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--binaries", type=Path, help="a folder made by scripts/pack.sh")
+    binaries: Path | None = parser.parse_args().binaries
+    misses: list[str] = []
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        if binaries is None:
+            binaries = folder / "binaries"
+            run(ROOT / "scripts" / "pack.sh", binaries)
+        binaries = binaries.resolve()
+        print_hardware()
+        # This goes first because it insists on the GPU, where the benchmarks would use the host.
+        report_memory(binaries, misses)
+        peers = build_peers(folder)
+        ours = time_graphpool(binaries, folder / "criterion")
+        report_speed(peers, ours, misses)
+        report_threads(ours, misses)
+        report_captures(ours, misses)
+    print("\nMissed: " + "; ".join(misses) if misses else "\nEvery target is met.")
+    return 1 if misses else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

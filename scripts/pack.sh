@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Builds everything that runs on a GPU, and copies it into FOLDER, for a machine with no cargo.
+set -euo pipefail
+folder=$(realpath -m "${1:?usage: scripts/pack.sh FOLDER}")
+cd "$(dirname "$0")/.."
+mkdir -p "$folder"
+
+cargo build --release --bin graphpool --example quickstart --test devices --bench allocator \
+    --message-format=json-render-diagnostics |
+    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
+    while read -r path; do
+        name=$(basename "$path")
+        objcopy --compress-debug-sections "$path" "$folder/${name%-*}"
+    done
