@@ -4,7 +4,9 @@ use std::hint::black_box;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
-use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main};
+use criterion::{
+    BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
+};
 use graphpool::trace::{Call, Trace};
 use graphpool::{Allocator, Buffer, CaptureOptions, Device, Stream, raw};
 
@@ -22,7 +24,8 @@ struct Workload {
 
 impl Workload {
     fn load(name: &str) -> Self {
-        let trace = Trace::parse(&std::fs::read(format!("{TRACES}/{name}.trace")).unwrap()).unwrap();
+        let trace =
+            Trace::parse(&std::fs::read(format!("{TRACES}/{name}.trace")).unwrap()).unwrap();
         let mut live = vec![true; trace.blocks.len()];
         let mut calls = Vec::new();
         for (_, call) in trace.calls {
@@ -45,7 +48,9 @@ impl Workload {
 
     fn with_buffers(&self, alloc: &Allocator, stream: &Stream, passes: u64) -> Duration {
         let mut blocks: Vec<Option<Buffer>> = vec![None; self.blocks];
-        self.time(passes, |block, bytes| blocks[block] = bytes.map(|bytes| alloc.allocate(bytes, stream).unwrap()))
+        self.time(passes, |block, bytes| {
+            blocks[block] = bytes.map(|bytes| alloc.allocate(bytes, stream).unwrap())
+        })
     }
 
     fn with_addresses(&self, alloc: &Allocator, stream: &Stream, passes: u64) -> Duration {
@@ -71,8 +76,11 @@ fn set_up() -> (Allocator, Stream) {
 }
 
 fn one_thread(criterion: &mut Criterion) {
-    let files = std::fs::read_dir(TRACES).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let mut names: Vec<_> = files.filter_map(|file| file.strip_suffix(".trace").map(str::to_owned)).collect();
+    let files = std::fs::read_dir(TRACES)
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> =
+        files.filter_map(|file| file.strip_suffix(".trace").map(str::to_owned)).collect();
     names.sort();
     let mut group = criterion.benchmark_group("trace");
     for name in names {
@@ -91,7 +99,10 @@ fn one_thread(criterion: &mut Criterion) {
 fn many_threads(criterion: &mut Criterion) {
     let workload = Workload::load(SHARED_TRACE);
     let mut group = criterion.benchmark_group("threads");
-    group.sampling_mode(SamplingMode::Flat).sample_size(20).measurement_time(Duration::from_secs(3));
+    group
+        .sampling_mode(SamplingMode::Flat)
+        .sample_size(20)
+        .measurement_time(Duration::from_secs(3));
     for threads in [1, 2, 4, 8] {
         let (alloc, _) = set_up();
         let streams: Vec<_> = (0..threads).map(|_| alloc.device().new_stream().unwrap()).collect();
@@ -106,7 +117,10 @@ fn many_threads(criterion: &mut Criterion) {
         group.bench_function(BenchmarkId::from_parameter(threads), |bencher| {
             bencher.iter_custom(|passes| {
                 let (starts, ends): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
-                    let threads: Vec<_> = streams.iter().map(|stream| scope.spawn(move || run(stream, passes))).collect();
+                    let threads: Vec<_> = streams
+                        .iter()
+                        .map(|stream| scope.spawn(move || run(stream, passes)))
+                        .collect();
                     threads.into_iter().map(|thread| thread.join().unwrap()).unzip()
                 });
                 *ends.iter().max().unwrap() - *starts.iter().min().unwrap()
@@ -138,7 +152,9 @@ fn in_a_capture(criterion: &mut Criterion) {
             .unwrap();
             time
         };
-        group.bench_function(name, |bencher| bencher.iter_custom(|passes| (0..passes).map(|_| once()).sum()));
+        group.bench_function(name, |bencher| {
+            bencher.iter_custom(|passes| (0..passes).map(|_| once()).sum())
+        });
     }
 }
 
@@ -149,7 +165,9 @@ fn leak_check(criterion: &mut Criterion) {
         let pool = alloc.private_pool();
         let _held = pool
             .capture_with(&stream, CaptureOptions::default().stacks(false), |capture| {
-                let outputs = (0..blocks).map(|_| alloc.allocate(512, &stream)).collect::<Result<Vec<_>, _>>()?;
+                let outputs = (0..blocks)
+                    .map(|_| alloc.allocate(512, &stream))
+                    .collect::<Result<Vec<_>, _>>()?;
                 capture.claim(&outputs);
                 group.bench_function(BenchmarkId::new("check", blocks), |bencher| {
                     bencher.iter(|| black_box(capture).check().unwrap());

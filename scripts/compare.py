@@ -77,7 +77,9 @@ def report_speed(peers: Path, ours: dict[str, float], misses: list[str]) -> None
         rows.append([trace.stem, *times, f"{torch / buffer:.1f}", f"{torch / address:.1f}"])
         if torch / max(buffer, address) < SPEED_TARGET:
             misses.append(f"speed on {trace.stem}")
-    columns = "`Buffer` | `raw` | PyTorch | `cuMemAllocAsync` | PyTorch / `Buffer` | PyTorch / `raw`"
+    columns = (
+        "`Buffer` | `raw` | PyTorch | `cuMemAllocAsync` | PyTorch / `Buffer` | PyTorch / `raw`"
+    )
     table(f"ns a call | {columns}", rows)
 
 
@@ -114,7 +116,9 @@ def report_memory(binaries: Path, misses: list[str]) -> None:
     for peer in csv.DictReader((TRACES / "peers.tsv").read_text().splitlines(), delimiter="\t"):
         trace = TRACES / f"{peer['trace']}.trace"
         ours = json.loads(run(binaries / "graphpool", "replay", trace, "--device=cuda", "--json"))
-        expandable, default = (int(peer[f"torch_{mode}_bytes"]) for mode in ("expandable", "default"))
+        expandable, default = (
+            int(peer[f"torch_{mode}_bytes"]) for mode in ("expandable", "default")
+        )
         sizes = (ours["peak_live_bytes"], ours["peak_reserved_bytes"], expandable, default)
         ratio = ours["peak_reserved_bytes"] / expandable
         rows.append([peer["trace"], *(f"{size / MIB:,.0f}" for size in sizes), f"{ratio:.3f}"])
@@ -128,7 +132,9 @@ def print_hardware() -> None:
     gpu = run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader", "-i", "0")
     cpu = dict(line.split(":", 1) for line in run("lscpu").splitlines() if ":" in line)
     print(f"GPU and driver: {gpu.strip()}. PyTorch {importlib.metadata.version('torch')}.")
-    model, count, siblings = (cpu[k].strip() for k in ("Model name", "CPU(s)", "Thread(s) per core"))
+    model, count, siblings = (
+        cpu[k].strip() for k in ("Model name", "CPU(s)", "Thread(s) per core")
+    )
     print(f"CPU: {model}, {count} threads, {siblings} to a core.")
 
 

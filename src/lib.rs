@@ -28,3 +28,9 @@ pub use error::{AddressProblem, Error, Result};
 pub use graph::{Attachment, Capture, CaptureOptions, Claims, Graph, Outputs};
 pub use pool::{Allocator, Backing, Buffer, Pool, PoolOptions, Stats, WeakBuffer, raw};
 pub use snapshot::{BlockInfo, Frame, Holder, LeakReport, OutOfMemory, Stray, trace};
+
+/// Runs the examples in `docs/` as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../docs/allocation.md")]
+#[doc = include_str!("../docs/capture.md")]
+struct Manual;

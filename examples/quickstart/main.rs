@@ -3,7 +3,7 @@
 
 mod ops;
 
-use graphpool::{Allocator, CaptureOptions, Error, Pool, PoolOptions, Result, Stream};
+use graphpool::{Allocator, CaptureOptions, Error, Graph, Pool, PoolOptions, Result, Stream};
 use ops::{Matrix, Ops};
 
 const WIDTH: u64 = 128;
@@ -32,13 +32,22 @@ fn main() -> Result<()> {
     ensure(reserved == 0, "memory was left reserved")
 }
 
+fn capture(
+    model: &mut Model,
+    pool: &Pool,
+    stream: &Stream,
+    input: &Matrix,
+) -> Result<(Graph, Matrix)> {
+    let options = CaptureOptions::default().name(format!("batch {}", input.rows));
+    pool.capture_with(stream, options, |_| model.forward(input))
+}
+
 fn capture_and_replay(model: &mut Model, pool: &Pool, stream: &Stream) -> Result<()> {
     let mut graphs = Vec::new();
     for batch in BATCHES {
         // A graph reads its input from a fixed address, so the input is allocated outside it.
         let input = model.ops.empty(batch, WIDTH)?;
-        let options = CaptureOptions::default().name(format!("batch {batch}"));
-        let (graph, output) = pool.capture_with(stream, options, |_| model.forward(&input))?;
+        let (graph, output) = capture(model, pool, stream, &input)?;
         graphs.push((graph, input, output));
     }
     let stats = pool.stats();
@@ -67,17 +76,16 @@ fn capture_and_replay(model: &mut Model, pool: &Pool, stream: &Stream) -> Result
 
 fn catch_a_workspace(model: &mut Model, pool: &Pool, stream: &Stream) -> Result<()> {
     let input = model.ops.empty(8, WIDTH)?;
-    let options = CaptureOptions::default().name("batch 8");
     model.wants_workspace = true;
 
     println!("\nNow the model makes a workspace on first use, and that falls inside a capture:\n");
-    match pool.capture_with(stream, options.clone(), |_| model.forward(&input)) {
+    match capture(model, pool, stream, &input) {
         Err(Error::Leak(report)) => println!("error: {report}\n"),
         other => return other.and(ensure(false, "the workspace was not caught")),
     }
 
     model.workspace = None;
-    pool.capture_with(stream, options, |_| {
+    pool.capture(stream, |_| {
         pool.allocator().persistent(|| model.make_workspace())?;
         model.forward(&input)
     })?;

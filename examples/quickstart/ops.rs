@@ -9,7 +9,7 @@ const PTX: &str = include_str!("../../cuda/samples.ptx");
 
 pub struct Matrix {
     pub data: Buffer,
-    rows: u64,
+    pub rows: u64,
     columns: u64,
 }
 

@@ -36,7 +36,7 @@ pub(crate) struct StreamKey(u64);
 impl StreamKey {
     /// The key of the calling thread's per-thread stream. No handle has the top bit set.
     #[inline]
-    pub(crate) fn of_this_thread() -> Self {
+    fn of_this_thread() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
         thread_local!(static KEY: Cell<u64> = const { Cell::new(0) });
         if KEY.get() == 0 {

@@ -4,7 +4,7 @@ use super::lane::{BlockRef, Lane, LaneGuard, Slot};
 use super::reclaim;
 use super::routes::Route;
 use super::waitlist::add_once;
-use crate::device::{BoundStream, CaptureStatus, DeviceResult, Stream, StreamKey};
+use crate::device::{CaptureStatus, DeviceResult, Stream};
 
 /// Takes one owner from the block at `slot`, and frees it if that was the last.
 #[inline]
@@ -29,8 +29,8 @@ fn free_slowly(mut lane: LaneGuard, slot: Slot) {
     if lane.graphs.is_some() {
         lane.note_private_free(slot);
     }
-    if lane.core.routes.any() && lane.recording().is_none() {
-        lane.pin_to_suspects(slot);
+    if lane.core.routes.any() {
+        lane.pin_to_captures(slot);
     }
     lane.blocks[slot].birth = None;
     lane.settle(slot);
@@ -91,20 +91,25 @@ impl Lane {
         }
     }
 
-    /// A block that is freed during a capture may have been used by it without our being told. So
-    /// the graph pins it if the capture has one of its streams, or was opened by the freeing thread.
-    fn pin_to_suspects(&mut self, slot: Slot) {
+    /// A block needs no recording to be used on its own streams. So if one of them is capturing as
+    /// the block is freed, that graph pins it.
+    fn pin_to_captures(&mut self, slot: Slot) {
         let this = self.block_ref(slot);
         let block = &mut self.blocks[slot];
-        for route in self.core.routes.all().iter().filter(|route| route.target.lane != self.this) {
-            let is_captured = |stream: &BoundStream| {
-                stream.key() == route.origin
-                    || stream.local().is_some_and(|stream| may_be_in(&stream.status(), route))
-            };
-            if route.thread == StreamKey::of_this_thread()
-                || self.home.iter().chain(&block.users).any(is_captured)
+        for stream in self.home.iter().chain(&block.users) {
+            let status = stream.local().map(Stream::status);
+            if status == Some(Ok(CaptureStatus::None)) {
+                continue;
+            }
+            for route in
+                self.core.routes.all().iter().filter(|route| route.target.lane != self.this)
             {
-                block.pins += u32::from(route.pins.lock().insert(this));
+                if status
+                    .as_ref()
+                    .map_or(stream.key() == route.origin, |status| may_be_in(status, route))
+                {
+                    block.pins += u32::from(route.pins.lock().insert(this));
+                }
             }
         }
     }

@@ -11,7 +11,7 @@ use super::records::{Lease, Record};
 use super::routes::{Route, Target};
 use super::waitlist::add_once;
 use super::{Pool, reclaim};
-use crate::device::{Patience, Stream, StreamKey};
+use crate::device::{Patience, Stream};
 use crate::{Error, Result};
 
 /// ```text
@@ -70,7 +70,6 @@ impl Recorder {
             capture: stream.capture_id()?.ok_or(Error::NotCapturing)?,
             target: Target { core: core.id, lane: self.pool.0.lane, graph: self.graph, stacks },
             origin: stream.key(),
-            thread: StreamKey::of_this_thread(),
             pins: Mutex::default(),
         };
         core.routes.open(route).map_err(|taken| {

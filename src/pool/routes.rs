@@ -22,8 +22,6 @@ pub(super) struct Route {
     pub capture: CaptureId,
     pub target: Target,
     pub origin: StreamKey,
-    /// The thread that opened it.
-    pub thread: StreamKey,
     pub pins: Mutex<AHashSet<BlockRef>>,
 }
 

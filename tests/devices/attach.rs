@@ -61,8 +61,8 @@ suite! {
 
     fn slow_paths_leave_a_capture_alone_that_we_know_nothing_of(rig: &Rig) {
         let (state, other) = (rig.filled(KIB, 1), rig.new_stream());
-        drop(rig.buffer(8 * MIB));
         let pending = rig.alloc.allocate(8 * MIB, &other).unwrap();
+        drop(rig.buffer(8 * MIB));
         pending.address_on(&rig.stream).unwrap();
 
         rig.stream.begin_capture(CaptureMode::Global).unwrap();

@@ -96,13 +96,12 @@ suite! {
         }
     }
 
-    fn a_block_freed_during_a_capture_is_kept_if_the_capture_may_have_used_it(rig: &Rig) {
-        let other = rig.new_stream();
-        let on_its_stream = rig.buffer(KIB);
-        let [on_its_thread, unrelated] = [2, 4].map(|size| rig.alloc.allocate(size * KIB, &other).unwrap());
+    fn a_block_freed_while_its_stream_is_capturing_is_kept_for_that_graph(rig: &Rig) {
+        let (here, there) = (rig.buffer(KIB), rig.buffer(2 * KIB));
+        let unrelated = rig.alloc.allocate(4 * KIB, &rig.new_stream()).unwrap();
         let _graph = rig.pool.capture(&rig.stream, |_| {
-            drop(on_its_thread);
-            on_another_thread(|| drop((on_its_stream, unrelated)));
+            drop((here, unrelated));
+            on_another_thread(|| drop(there));
             Ok(())
         }).unwrap();
         rig.alloc.trim().unwrap();

@@ -1,0 +1,65 @@
+//! What the warm fast path does not do.
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use graphpool::{Allocator, Device, HostOptions, raw};
+
+thread_local!(static HOST_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: this only counts, and leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HOST_ALLOCATIONS.set(HOST_ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's duties are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static GLOBAL: Counting = Counting;
+
+#[test]
+fn it_makes_no_host_allocation_and_no_device_call() {
+    let device = Device::host(HostOptions::default());
+    let (alloc, stream) = (Allocator::new(&device), device.new_stream().unwrap());
+    let costs = || (HOST_ALLOCATIONS.get(), device.host_control().unwrap().calls());
+    let work = || {
+        for bytes in [1, 4096, 1 << 20, 50 << 20] {
+            let buffer = alloc.allocate(bytes, &stream).unwrap();
+            let address = raw::allocate(&alloc, bytes, &stream).unwrap();
+            buffer.clone().downgrade().upgrade().unwrap().address_on(&stream).unwrap();
+            raw::free_on(address, &stream).unwrap();
+        }
+    };
+    let cold = costs();
+    work();
+    let warm = costs();
+    assert!(warm.0 > cold.0 && warm.1 > cold.1);
+    (0..1000).for_each(|_| work());
+    assert_eq!(costs(), warm);
+}
+
+#[test]
+fn dropping_makes_no_device_call() {
+    let device = Device::host(HostOptions::default());
+    let alloc = Allocator::new(&device);
+    let (pool, stream, other) =
+        (alloc.private_pool(), device.new_stream().unwrap(), device.new_stream().unwrap());
+    let (graph, output) = pool.capture(&stream, |_| alloc.allocate(4096, &stream)).unwrap();
+    let shared = alloc.allocate(4096, &stream).unwrap();
+    graph.replay(&stream).unwrap();
+    shared.copy_from(&other, &output).unwrap();
+
+    let calls = device.host_control().unwrap().calls();
+    drop((pool, graph, output, shared, stream, other));
+    assert_eq!(device.host_control().unwrap().calls(), calls);
+}
