@@ -182,6 +182,33 @@ fn leak_check(criterion: &mut Criterion) {
     }
 }
 
+/// Each restore goes to the other of two checkpoints that have no block in common, which is the most
+/// work that one can do.
+fn checkpoints(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("checkpoint");
+    for blocks in [1000, 10_000] {
+        let (alloc, stream) = set_up();
+        let pool = alloc.private_pool();
+        let empty = pool.checkpoint().unwrap();
+        let layouts = [0, 3].map(|shift| {
+            pool.restore(&empty).unwrap();
+            let allocate = |block: usize| alloc.allocate(512 * (1 + (block + shift) % 8), &stream);
+            let options = CaptureOptions::default().stacks(false);
+            let held = pool.capture_with(&stream, options, |_| {
+                (0..blocks).map(allocate).collect::<Result<Vec<_>, _>>()
+            });
+            (held.unwrap(), pool.checkpoint().unwrap())
+        });
+        group.bench_function(BenchmarkId::new("take", blocks), |bencher| {
+            bencher.iter(|| pool.checkpoint().unwrap())
+        });
+        let mut turns = layouts.iter().cycle();
+        group.bench_function(BenchmarkId::new("restore", blocks), |bencher| {
+            bencher.iter(|| pool.restore(&turns.next().unwrap().1).unwrap());
+        });
+    }
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default()
@@ -189,6 +216,6 @@ criterion_group! {
         .measurement_time(Duration::from_secs(1))
         .sample_size(30)
         .nresamples(2000);
-    targets = one_thread, many_threads, in_a_capture, leak_check
+    targets = one_thread, many_threads, in_a_capture, leak_check, checkpoints
 }
 criterion_main!(benches);

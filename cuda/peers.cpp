@@ -2,6 +2,7 @@
 // benches/allocator.rs: warm, with captures ignored and survivors freed at the end of each pass.
 //
 //   peers torch|driver TRACE    prints the median nanoseconds a call
+//   peers checkpoint BLOCKS     prints those of PyTorch's checkpoint, and of its restore
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <cuda.h>
@@ -15,10 +16,12 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
 
+namespace torch = c10::cuda::CUDACachingAllocator;
 using Clock = std::chrono::steady_clock;
 using namespace std::chrono_literals;
 
@@ -45,6 +48,15 @@ std::vector<Call> load(const char* path) {
   return calls;
 }
 
+double median(std::vector<double> times) {
+  std::sort(times.begin(), times.end());
+  return times[times.size() / 2];
+}
+
+double ns_since(Clock::time_point start) {
+  return std::chrono::duration<double, std::nano>(Clock::now() - start).count();
+}
+
 template <class Allocate, class Free>
 double median_ns(const std::vector<Call>& calls, cudaStream_t stream, Allocate allocate, Free free) {
   std::vector<void*> blocks(calls.size());
@@ -59,15 +71,13 @@ double median_ns(const std::vector<Call>& calls, cudaStream_t stream, Allocate a
           free(blocks.at(call.block));
         }
       }
-      times.push_back(std::chrono::duration<double, std::nano>(Clock::now() - start).count());
+      times.push_back(ns_since(start));
       cudaStreamSynchronize(stream);
     }
     return times;
   };
   passes_for(500ms);
-  auto times = passes_for(1s);
-  std::sort(times.begin(), times.end());
-  return times[times.size() / 2] / calls.size();
+  return median(passes_for(1s)) / calls.size();
 }
 
 template <class Code>
@@ -76,7 +86,6 @@ void check(Code code) {
 }
 
 double time_torch(const std::vector<Call>& calls, cudaStream_t stream) {
-  namespace torch = c10::cuda::CUDACachingAllocator;
   torch::init(1);
   auto allocate = [&](size_t bytes) { return torch::raw_alloc_with_stream(bytes, stream); };
   return median_ns(calls, stream, allocate, [](void* block) { torch::raw_delete(block); });
@@ -98,15 +107,51 @@ double time_driver(const std::vector<Call>& calls, cudaStream_t stream) {
   return median_ns(calls, stream, allocate, free);
 }
 
+void time_checkpoints(size_t count, cudaStream_t stream) {
+  torch::init(1);
+  const c10::MempoolId_t pool{0, 1};
+  std::vector<std::shared_ptr<torch::AllocatorState>> layouts;
+  std::vector<void*> blocks;
+  for (size_t shift : {0, 3}) {
+    for (void* block : std::exchange(blocks, {})) torch::raw_delete(block);
+    torch::beginAllocateToPool(0, pool, [](cudaStream_t) { return true; });
+    for (size_t block = 0; block < count; block++) {
+      blocks.push_back(torch::raw_alloc_with_stream(512 * (1 + (block + shift) % 8), stream));
+    }
+    torch::endAllocateToPool(0, pool);
+    layouts.push_back(torch::getCheckpointState(0, pool));
+  }
+  std::vector<double> takes, restores;
+  for (int round = 0; round < 100; round++) {
+    auto start = Clock::now();
+    auto checkpoint = torch::getCheckpointState(0, pool);
+    takes.push_back(ns_since(start));
+  }
+  for (int round = 0; round < 100; round++) {
+    auto start = Clock::now();
+    auto delta = torch::setCheckpointPoolState(0, layouts[round % 2]);
+    restores.push_back(ns_since(start));
+    // The blocks are to stay live, as a tree's outputs would.
+    for (auto& owner : delta.dataptrs_allocd) owner.release_context();
+  }
+  std::cout << median(takes) << ' ' << median(restores) << '\n';
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
   std::string peer = argc == 3 ? argv[1] : "";
-  if (peer != "torch" && peer != "driver") throw std::runtime_error("usage: peers torch|driver TRACE");
-  auto calls = load(argv[2]);
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-  std::cout << (peer == "torch" ? time_torch(calls, stream) : time_driver(calls, stream)) << '\n';
+  if (peer == "torch") {
+    std::cout << time_torch(load(argv[2]), stream) << '\n';
+  } else if (peer == "driver") {
+    std::cout << time_driver(load(argv[2]), stream) << '\n';
+  } else if (peer == "checkpoint") {
+    time_checkpoints(std::stoul(argv[2]), stream);
+  } else {
+    throw std::runtime_error("usage: peers torch|driver TRACE, or peers checkpoint BLOCKS");
+  }
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';
   return 2;

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs what CI cannot: the test suite on a GPU, and the quickstart under compute-sanitizer.
+# Runs what CI cannot: the test suite on a GPU, and the examples under compute-sanitizer.
 # FOLDER is one made by scripts/pack.sh; without it, this builds one.
 set -euo pipefail
 folder=$(realpath -m "${1:-$(dirname "$0")/../target/packed}")
@@ -8,8 +8,10 @@ cd "$(dirname "$0")/.."
 
 # With --include-ignored, a missing GPU is a failure.
 "$folder/devices" --include-ignored --format terse
-"$folder/quickstart"
-for tool in "memcheck --leak-check full" initcheck; do
-    # shellcheck disable=SC2086 # The tool's options are separate words.
-    compute-sanitizer --error-exitcode 1 --tool $tool "$folder/quickstart" | grep '^====='
+for example in quickstart train_tree; do
+    "$folder/$example"
+    for tool in "memcheck --leak-check full" initcheck; do
+        # shellcheck disable=SC2086 # The tool's options are separate words.
+        compute-sanitizer --error-exitcode 1 --tool $tool "$folder/$example" | grep '^====='
+    done
 done

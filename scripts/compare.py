@@ -26,6 +26,10 @@ SPEED_TARGET = 5
 SCALING_TARGET = 6
 # The most memory as a multiple of PyTorch's expandable segments.
 MEMORY_TARGET = 1.01
+# How many times faster than PyTorch a checkpoint and a restore must be.
+CHECKPOINT_TARGET = 10
+# The most nanoseconds that a tree's replay may add to its driver calls.
+REPLAY_TARGET = 1000
 # How far two timings may differ and still count as the same.
 NOISE = 1.2
 
@@ -111,6 +115,32 @@ def report_captures(ours: dict[str, float], misses: list[str]) -> None:
     table("ns | 10 live blocks | 100,000 live blocks", rows)
 
 
+def report_checkpoints(peers: Path, ours: dict[str, float], misses: list[str]) -> None:
+    rows = []
+    for blocks in (1000, 10_000):
+        theirs = map(float, run(peers, "checkpoint", str(blocks)).split())
+        for action, torch in zip(("take", "restore"), theirs, strict=True):
+            time = ours[f"checkpoint/{action}/{blocks}"]
+            name = f"{action.capitalize()}, {blocks:,} blocks"
+            rows.append(
+                [name, f"{time / 1000:,.1f}", f"{torch / 1000:,.0f}", f"{torch / time:.0f}"]
+            )
+            if torch / time < CHECKPOINT_TARGET:
+                misses.append(f"checkpoint: {name.lower()}")
+    table("µs | graphpool | PyTorch | PyTorch / graphpool", rows)
+
+
+def report_tree_replay(binaries: Path, misses: list[str]) -> None:
+    rows = []
+    for case in map(json.loads, run(binaries / "tree_replay").splitlines()):
+        added = case["tree_ns"] - case["driver_ns"]
+        times = (case["driver_ns"], case["tree_ns"], added, case["drop_ns"])
+        rows.append([case["inputs"], *(f"{time:,}" for time in times)])
+        if added >= REPLAY_TARGET:
+            misses.append(f"tree replay with {case['inputs']} inputs")
+    table("Inputs; ns | Driver calls alone | `run` | Added | Dropping the outputs", rows)
+
+
 def report_memory(binaries: Path, misses: list[str]) -> None:
     rows = []
     for peer in csv.DictReader((TRACES / "peers.tsv").read_text().splitlines(), delimiter="\t"):
@@ -157,6 +187,8 @@ def main() -> int:
         report_speed(peers, ours, misses)
         report_threads(ours, misses)
         report_captures(ours, misses)
+        report_checkpoints(peers, ours, misses)
+        report_tree_replay(binaries, misses)
     print("\nMissed: " + "; ".join(misses) if misses else "\nEvery target is met.")
     return 1 if misses else 0
 

@@ -1,7 +1,7 @@
 //! The crate's one error type.
 
 use crate::device::DeviceError;
-use crate::snapshot::{Bytes, LeakReport, OutOfMemory};
+use crate::snapshot::{Bytes, LeakReport, OutOfMemory, Overwritten};
 
 /// The result of a graphpool call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -17,6 +17,54 @@ pub enum Error {
     /// A pool's live blocks are not those that were declared.
     #[error("{0}")]
     Leak(Box<LeakReport>),
+
+    /// An output's bytes have been overwritten since they were written.
+    #[error("{0}")]
+    Overwritten(Box<Overwritten>),
+
+    /// An output was used before its graph had ever been replayed.
+    #[error(
+        "an output of graph {graph:?} has not been written\nhelp: a capture runs nothing, so replay the graph first"
+    )]
+    #[non_exhaustive]
+    Unwritten {
+        /// The graph's name.
+        graph: String,
+    },
+
+    /// A graph under capture would overwrite a transient output before it had read it.
+    #[error(
+        "graph {graph:?} reads a transient output whose bytes it has already reused\nhelp: hold that output, or call `address_on` for it before the capture allocates"
+    )]
+    #[non_exhaustive]
+    InputReused {
+        /// The graph's name.
+        graph: String,
+    },
+
+    /// A checkpoint was given to a pool that it was not taken of.
+    #[error("the checkpoint belongs to another pool")]
+    ForeignCheckpoint,
+
+    /// A restore needs bytes that it cannot take from the block that has them.
+    #[error(
+        "cannot restore the output at {address:#x}: another block owns its bytes\nhelp: drop the later blocks that are raw addresses, outputs of attached captures, or pinned by another pool's graph"
+    )]
+    #[non_exhaustive]
+    RestoreConflict {
+        /// The output's address.
+        address: u64,
+    },
+
+    /// A set, or a frozen tree, has no graph for a call. Nothing has run.
+    #[error("there is no graph for {key}: {reason}")]
+    #[non_exhaustive]
+    NoGraph {
+        /// The key, as `Debug` writes it.
+        key: String,
+        /// Why not.
+        reason: &'static str,
+    },
 
     /// A size is beyond any address space, and so is almost surely a bug in the caller.
     #[error("cannot allocate {bytes} bytes ({}), which no device can address\nhelp: look for an overflow or a negative size", Bytes(*bytes as u64))]
@@ -72,9 +120,9 @@ pub enum Error {
         pool: String,
     },
 
-    /// A pool takes one capture at a time, and a capture goes into one pool.
+    /// A pool takes one capture or warm-up at a time and no replay during a warm-up, and a capture goes into one pool.
     #[error(
-        "pool {pool:?} is already capturing graph {graph:?}\nhelp: finish that capture first, or use another pool and stream"
+        "pool {pool:?} is busy capturing or warming up graph {graph:?}\nhelp: finish that first, or use another pool and stream"
     )]
     #[non_exhaustive]
     PoolBusy {
@@ -97,6 +145,12 @@ pub enum Error {
         /// What was attempted.
         action: &'static str,
     },
+
+    /// A replay cannot be ordered after another stream that has used the pool. Nothing has run.
+    #[error(
+        "another stream has used this pool, and cannot be waited for while it is in a capture that graphpool did not begin on it\nhelp: try again when that capture has ended"
+    )]
+    UserCapturing,
 
     /// The call needs a stream that is capturing.
     #[error("the stream is not capturing")]

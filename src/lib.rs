@@ -25,9 +25,14 @@ pub use device::{
     HostOptions, Kernel, RawGraph, Stream,
 };
 pub use error::{AddressProblem, Error, Result};
-pub use graph::{Attachment, Capture, CaptureOptions, Claims, Graph, Outputs};
-pub use pool::{Allocator, Backing, Buffer, Pool, PoolOptions, Stats, WeakBuffer, raw};
-pub use snapshot::{BlockInfo, Frame, Holder, LeakReport, OutOfMemory, Stray, trace};
+pub use graph::{
+    Attachment, Capture, CaptureOptions, Claims, Graph, GraphSet, GraphTree, Input, Outputs,
+    TreeOptions, TreeStats,
+};
+pub use pool::{Allocator, Backing, Buffer, Checkpoint, Pool, PoolOptions, Stats, WeakBuffer, raw};
+pub use snapshot::{
+    BlockInfo, Frame, Holder, LeakReport, OutOfMemory, Overwritten, Run, Stray, trace,
+};
 
 /// Runs the examples in `docs/` as tests.
 #[cfg(doctest)]

@@ -8,7 +8,7 @@ const MIB: usize = 1 << 20;
 fn scenario(alloc: &Allocator, [main, side]: &[Stream; 2]) -> Result<()> {
     let (pool, input) = (alloc.private_pool(), alloc.allocate(64, main)?);
     input.fill(main, 7)?;
-    alloc.allocate(40 * MIB, main)?.fill_range(side, 0..1, 1)?;
+    alloc.allocate(40 * MIB, main)?.view(0..1)?.fill(side, 1)?;
     let (graph, output) = pool.capture(main, |_| {
         let (scratch, output) = (alloc.allocate(64, main)?, alloc.allocate(64, main)?);
         scratch.copy_from(main, &input)?;

@@ -102,8 +102,8 @@ pub(super) trait Backend: Any + Send + Sync {
     fn synchronize_event(&self, event: RawEvent) -> DeviceResult<()>;
 
     fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()>;
-    /// Ends the capture whatever the result, and instantiates its graph.
-    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawExecutable>;
+    /// Ends the capture whatever the result, and instantiates its graph. Counts its nodes too.
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<(RawExecutable, usize)>;
     /// Ends the capture and discards its graph.
     fn abort_capture(&self, stream: RawStream);
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus>;

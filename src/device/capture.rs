@@ -6,9 +6,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::backend::{CaptureId, CaptureStatus, RawExecutable, RawStream};
+use super::fence::Origin;
 use super::garbage::Garbage;
 use super::history::{History, Known};
-use super::{Device, DeviceResult, Fence, Stream};
+use super::{Device, DeviceResult, Stream};
 use crate::{Error, Result};
 
 /// Which threads the driver forbids to make capture-unsafe calls while a capture lasts.
@@ -32,6 +33,7 @@ pub struct RawGraph {
     device: Device,
     /// Locked for a launch, because the driver does not synchronise access to a graph.
     raw: Mutex<RawExecutable>,
+    nodes: usize,
 }
 
 impl RawGraph {
@@ -43,6 +45,10 @@ impl RawGraph {
         self.device.check_stream(stream)?;
         stream.refuse_capture("launch a graph")?;
         Ok(self.launch_pooled(stream)?)
+    }
+
+    pub(crate) fn nodes(&self) -> usize {
+        self.nodes
     }
 
     /// Launches a graph whose memory a pool is keeping, on a stream that is not capturing.
@@ -67,8 +73,7 @@ impl Stream {
     /// Begins a capture that the caller manages, for use with [`Pool::attach`](crate::Pool::attach).
     pub fn begin_capture(&self, mode: CaptureMode) -> Result<()> {
         self.check_capturable()?;
-        let _no_fences = self.device().0.origins.write();
-        Ok(self.device().backend().begin_capture(self.raw(), mode)?)
+        Ok(self.begin_with_origin(mode, false)?)
     }
 
     /// Ends the capture that began on this stream, and instantiates its graph.
@@ -76,15 +81,32 @@ impl Stream {
         if !self.is_capturing()? {
             return Err(Error::NotCapturing);
         }
-        if self.device().0.origins.read().iter().any(|(origin, _)| *origin == self.key()) {
+        if self.device().0.origins.read().get(&self.key()).is_some_and(|origin| origin.pooled) {
             return Err(Error::Capturing { action: "end a pool's capture from inside it" });
         }
         Ok(self.end_any_capture()?)
     }
 
+    fn begin_with_origin(&self, mode: CaptureMode, pooled: bool) -> DeviceResult<()> {
+        let device = self.device();
+        let mut origins = device.0.origins.write();
+        // With this, the memory cached for the stream can still be released during the capture.
+        let fence = Arc::new(self.fence()?);
+        device.backend().begin_capture(self.raw(), mode)?;
+        let status = self.status().inspect_err(|_| device.backend().abort_capture(self.raw()))?;
+        origins.insert(self.key(), Origin { status, fence, pooled });
+        Ok(())
+    }
+
     fn end_any_capture(&self) -> DeviceResult<RawGraph> {
-        let raw = self.device().backend().end_capture(self.raw())?;
-        Ok(RawGraph { device: self.device().clone(), raw: Mutex::new(raw) })
+        self.forget_origin();
+        let (raw, nodes) = self.device().backend().end_capture(self.raw())?;
+        Ok(RawGraph { device: self.device().clone(), raw: Mutex::new(raw), nodes })
+    }
+
+    /// Must precede the capture's end, after which the stream may take real work again.
+    fn forget_origin(&self) {
+        self.device().0.origins.write().remove(&self.key());
     }
 
     pub(crate) fn check_capturable(&self) -> Result<()> {
@@ -123,32 +145,19 @@ pub(crate) struct OwnCapture<'a> {
 impl<'a> OwnCapture<'a> {
     /// Begins a capture on a stream that has passed [`Stream::check_capturable`].
     pub(crate) fn begin(stream: &'a Stream, mode: CaptureMode) -> DeviceResult<Self> {
-        let device = stream.device();
-        let mut origins = device.0.origins.write();
-        // With this, the memory cached for the stream can still be released during the capture.
-        let before = Arc::new(Fence::record(device, stream.raw())?);
-        device.backend().begin_capture(stream.raw(), mode)?;
-        origins.push((stream.key(), before));
-        Ok(Self { stream, ended: false })
+        stream.begin_with_origin(mode, true).map(|()| Self { stream, ended: false })
     }
 
     pub(crate) fn end(mut self) -> DeviceResult<RawGraph> {
         self.ended = true;
-        self.forget_origin();
         self.stream.end_any_capture()
-    }
-
-    /// Must precede the capture's end, after which the stream may take real work again.
-    fn forget_origin(&self) {
-        let key = self.stream.key();
-        self.stream.device().0.origins.write().retain(|(origin, _)| *origin != key);
     }
 }
 
 impl Drop for OwnCapture<'_> {
     fn drop(&mut self) {
         if !self.ended {
-            self.forget_origin();
+            self.stream.forget_origin();
             self.stream.device().backend().abort_capture(self.stream.raw());
         }
     }

@@ -26,8 +26,15 @@ pub(crate) enum Patience {
     Endless,
 }
 
-/// A stream that we are capturing, and the end of the real work that was queued on it before.
-pub(super) type Origin = (StreamKey, Arc<Fence>);
+/// How a capture that we began has left its stream.
+pub(super) struct Origin {
+    /// Tells this capture from a later one, should it be ended behind our back.
+    pub status: CaptureStatus,
+    /// The end of the real work that was queued before it.
+    pub fence: Arc<Fence>,
+    /// A pool will end it.
+    pub pooled: bool,
+}
 
 impl Fence {
     /// The current end of `stream`. On a capturing stream the fence can only be waited for by
@@ -113,8 +120,11 @@ impl BoundStream {
     pub(crate) fn fence(&self) -> DeviceResult<Option<Arc<Fence>>> {
         let device = self.stream.device();
         let origins = device.0.origins.read();
-        if let Some((_, fence)) = origins.iter().find(|(key, _)| *key == self.key) {
-            return Ok(Some(fence.clone()));
+        if let Some(origin) = origins.get(&self.key) {
+            let now = self.local().map(Stream::status).transpose()?;
+            if origin.pooled || now.is_none_or(|now| now == origin.status) {
+                return Ok(Some(origin.fence.clone()));
+            }
         }
         // Work on the legacy stream waits for every per-thread stream, so it can stand in for one.
         let raw = self.local().map_or(RawStream::LEGACY, Stream::raw);

@@ -50,9 +50,9 @@ struct Shared {
     properties: Properties,
     garbage: Mutex<Vec<Garbage>>,
     spare_events: Mutex<Vec<RawEvent>>,
-    /// For each capture that we began, its stream and where that stream's real work ends.
+    /// The captures that we began, by stream.
     /// Held for writing while a capture begins, so that no fence is recorded at that moment.
-    origins: RwLock<Vec<fence::Origin>>,
+    origins: RwLock<BTreeMap<StreamKey, fence::Origin>>,
 }
 
 impl Device {
@@ -129,9 +129,7 @@ impl Device {
         let mode = self.backend().exchange_capture_mode(CaptureMode::Relaxed)?;
         let result = calls(self.backend());
         // The calls have had their effect, so theirs is the result that the caller needs.
-        if let Err(error) = self.backend().exchange_capture_mode(mode) {
-            tracing::warn!(%error, "the thread stays in relaxed capture mode");
-        }
+        _ = self.backend().exchange_capture_mode(mode);
         result
     }
 }

@@ -51,7 +51,7 @@ impl StreamKey {
     }
 
     /// Whether this stream and the legacy stream wait for each other.
-    pub(super) fn is_per_thread(self) -> bool {
+    pub(crate) fn is_per_thread(self) -> bool {
         self.0 >> 63 == 1
     }
 }

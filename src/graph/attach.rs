@@ -3,11 +3,11 @@
 use std::ops::Deref;
 
 use super::{Capture, CaptureOptions, Outputs};
-use crate::pool::Recorder;
+use crate::pool::Kind;
 use crate::{Error, Pool, Result, Stream};
 
-/// A pool's hold on the caller's own capture. Dropping it skips the leak check, but the graph's
-/// memory is kept all the same.
+/// A pool's hold on the caller's own capture. Dropping it leaves the leak check to the pool's next
+/// capture, but the graph's memory is kept all the same.
 #[derive(Debug)]
 #[must_use = "dropping this stops routing allocations to the pool"]
 pub struct Attachment(Capture);
@@ -40,10 +40,10 @@ impl Pool {
     pub fn attach_with(&self, stream: &Stream, options: CaptureOptions) -> Result<Attachment> {
         self.allocator().device().check_stream(stream)?;
         stream.capture_id()?.ok_or(Error::NotCapturing)?;
-        let recorder = Recorder::open(self, stream, options.name.as_deref())?;
-        recorder.route(stream, options.stacks)?;
-        recorder.lease_to_capture(stream)?;
-        Ok(Attachment(Capture { recorder, stream: stream.clone() }))
+        let capture = Capture::open(self, stream, Kind::Attached, &options)?;
+        capture.recorder.route(stream, options.stacks)?;
+        capture.recorder.lease_to_capture(stream)?;
+        Ok(Attachment(capture))
     }
 }
 

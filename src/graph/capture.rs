@@ -4,21 +4,22 @@ use std::fmt;
 
 use super::{Claims, Graph, Outputs};
 use crate::device::OwnCapture;
-use crate::pool::Recorder;
+use crate::pool::{Kind, Recorder};
 use crate::{CaptureMode, Pool, Result, Stream};
 
 /// How to capture one graph.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct CaptureOptions {
-    pub(super) name: Option<String>,
+    name: Option<String>,
     pub(super) stacks: bool,
+    transient: bool,
     mode: CaptureMode,
 }
 
 impl Default for CaptureOptions {
     fn default() -> Self {
-        Self { name: None, stacks: true, mode: CaptureMode::default() }
+        Self { name: None, stacks: true, transient: false, mode: CaptureMode::default() }
     }
 }
 
@@ -34,19 +35,39 @@ impl CaptureOptions {
         Self { stacks, ..self }
     }
 
+    /// Whether later captures may reuse the outputs' bytes. By default they may not, and the outputs
+    /// are *held*. Using either kind after it has been overwritten is an error.
+    ///
+    /// Raw addresses, and the outputs of an attached capture, are always held.
+    pub fn transient(self, transient: bool) -> Self {
+        Self { transient, ..self }
+    }
+
     /// The driver's capture mode; thread-local by default. An attached capture has its own already.
     pub fn mode(self, mode: CaptureMode) -> Self {
         Self { mode, ..self }
     }
 }
 
-/// A capture that is under way.
+/// A capture, or a warm-up, that is under way.
 pub struct Capture {
     pub(super) recorder: Recorder,
-    pub(super) stream: Stream,
+    stream: Stream,
 }
 
 impl Capture {
+    pub(super) fn open(
+        pool: &Pool,
+        stream: &Stream,
+        kind: Kind,
+        options: &CaptureOptions,
+    ) -> Result<Self> {
+        Ok(Self {
+            recorder: Recorder::open(pool, stream, kind, options.name.as_deref())?,
+            stream: stream.clone(),
+        })
+    }
+
     /// The stream that the capture began on.
     pub fn stream(&self) -> &Stream {
         &self.stream
@@ -57,14 +78,19 @@ impl Capture {
         self.recorder.pool()
     }
 
+    /// Whether the work runs for real, in [`Pool::warm_up`].
+    pub fn is_warm_up(&self) -> bool {
+        self.recorder.is_warm_up()
+    }
+
     /// Accounts for blocks that are outputs of the graph but will not be returned, such as those
     /// stored in a model.
     pub fn claim(&self, outputs: &(impl Outputs + ?Sized)) {
         self.recorder.claim(&Claims::of(outputs));
     }
 
-    /// Runs the leak check now, in constant time: every block that the capture has allocated so far
-    /// must have been dropped or claimed. A failure leaves the capture as it was.
+    /// Runs the leak check now, in constant time: every live block of the pool must be an output
+    /// of an earlier graph, or have been claimed. A failure leaves the capture as it was.
     pub fn check(&self) -> Result<()> {
         self.recorder.check()
     }
@@ -112,10 +138,7 @@ impl Pool {
         self.allocator().device().check_stream(stream)?;
         stream.check_capturable()?;
         // Each early return, and a panic, rolls back by dropping these two.
-        let capture = Capture {
-            recorder: Recorder::open(self, stream, options.name.as_deref())?,
-            stream: stream.clone(),
-        };
+        let capture = Capture::open(self, stream, Kind::Own, &options)?;
         let driver = OwnCapture::begin(stream, options.mode)?;
         capture.recorder.route(stream, options.stacks)?;
 
@@ -125,7 +148,44 @@ impl Pool {
         let graph = driver.end()?;
         capture.claim(&outputs);
         capture.check()?;
-        Ok((Graph::new(graph, &capture.recorder), outputs))
+        if graph.nodes() == 0 {
+            tracing::warn!(
+                graph = &**capture.recorder.name(),
+                "the captured graph is empty: was its work sent to another stream?"
+            );
+        }
+        Ok((Graph(capture.recorder.into_replayer(graph, options.transient)), outputs))
+    }
+
+    /// Runs `body` for real, with what it allocates on `stream` taken from this pool.
+    ///
+    /// A framework has to run once before it can be captured. Doing that here needs no memory beyond
+    /// what the pool's graphs already share. It is ordered like a replay, overwrites like one, and is
+    /// checked for leaks like a capture.
+    pub fn warm_up<T: Outputs>(
+        &self,
+        stream: &Stream,
+        body: impl FnOnce(&Capture) -> Result<T>,
+    ) -> Result<T> {
+        self.warm_up_with(stream, CaptureOptions::default(), body)
+    }
+
+    /// Like [`warm_up`](Self::warm_up), with options.
+    pub fn warm_up_with<T: Outputs>(
+        &self,
+        stream: &Stream,
+        options: CaptureOptions,
+        body: impl FnOnce(&Capture) -> Result<T>,
+    ) -> Result<T> {
+        self.allocator().device().check_stream(stream)?;
+        stream.refuse_capture("warm up")?;
+        let capture = Capture::open(self, stream, Kind::WarmUp, &options)?;
+        capture.recorder.route(stream, options.stacks)?;
+        let outputs = body(&capture)?;
+        capture.claim(&outputs);
+        capture.check()?;
+        capture.recorder.finish_warm_up(options.transient);
+        Ok(outputs)
     }
 }
 

@@ -4,8 +4,12 @@ mod attach;
 mod capture;
 mod outputs;
 mod replay;
+mod set;
+mod tree;
 
 pub use attach::Attachment;
 pub use capture::{Capture, CaptureOptions};
 pub use outputs::{Claims, Outputs};
 pub use replay::Graph;
+pub use set::GraphSet;
+pub use tree::{GraphTree, Input, TreeOptions, TreeStats};

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::Buffer;
+use crate::pool::Claim;
 
 /// A value that a capture can return: it knows which blocks it holds.
 ///
@@ -33,18 +34,22 @@ pub trait Outputs {
 ///
 /// It is itself an [`Outputs`], which suits a capture that has only addresses to return:
 /// `Claims::from_iter(addresses)`.
-#[derive(Clone, Debug, Default)]
-pub struct Claims(Vec<u64>);
+#[derive(Clone, Default)]
+pub struct Claims(Vec<Claim>);
+
+impl std::fmt::Debug for Claims {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Claims").field("len", &self.0.len()).finish()
+    }
+}
 
 impl Claims {
     /// Claims the block that starts at `address`. The address 0 claims nothing.
     pub fn address(&mut self, address: u64) {
-        if address != 0 {
-            self.0.push(address);
-        }
+        self.0.extend(Claim::address(address));
     }
 
-    pub(super) fn of(outputs: &(impl Outputs + ?Sized)) -> Vec<u64> {
+    pub(super) fn of(outputs: &(impl Outputs + ?Sized)) -> Vec<Claim> {
         let mut claims = Self::default();
         outputs.claim(&mut claims);
         claims.0
@@ -61,13 +66,14 @@ impl FromIterator<u64> for Claims {
 
 impl Outputs for Claims {
     fn claim(&self, claims: &mut Claims) {
-        claims.0.extend(&self.0);
+        // The buffers behind these may have gone since.
+        claims.0.extend(self.0.iter().map(Claim::by_address));
     }
 }
 
 impl Outputs for Buffer {
     fn claim(&self, claims: &mut Claims) {
-        claims.address(self.address());
+        claims.0.extend(self.as_claim());
     }
 }
 

@@ -61,7 +61,7 @@ impl Node {
     }
 }
 
-/// The nodes, with the unused ones chained through `next` from `vacant`.
+/// The nodes, with the unused ones, which have no length, chained through `next` from `vacant`.
 struct Nodes {
     all: Vec<Node>,
     vacant: NodeId,
@@ -87,7 +87,7 @@ impl Nodes {
 
     #[inline]
     fn remove(&mut self, id: NodeId) {
-        self[id].next = self.vacant;
+        (self[id].next, self[id].len) = (self.vacant, 0);
         self.vacant = id;
     }
 }
@@ -121,6 +121,7 @@ impl Heap {
     }
 
     /// Adds a region as one used span. It never merges with another region, even an adjacent one.
+    #[inline]
     pub(crate) fn add_region(&mut self, span: Range<u64>) -> NodeId {
         debug_assert!(span.start.is_multiple_of(ALIGN) && span.end.is_multiple_of(ALIGN));
         self.nodes.insert(Node::used(span.start, span.end - span.start, NodeId::NONE, NodeId::NONE))
@@ -132,6 +133,7 @@ impl Heap {
     }
 
     /// Removes the region that the used span `id` covers.
+    #[inline]
     pub(crate) fn remove_region(&mut self, id: NodeId) {
         debug_assert!(self.is_region(id) && !self.nodes[id].free);
         self.nodes.remove(id);
@@ -158,6 +160,16 @@ impl Heap {
             .filter(move |&id| self.nodes[id].len >= len)
     }
 
+    /// The used spans, each region's in order of address.
+    pub(crate) fn used_spans(&self) -> impl Iterator<Item = NodeId> {
+        let is_first = |(_, node): &(u32, &Node)| node.below == NodeId::NONE && node.len > 0;
+        let above =
+            |&id: &NodeId| Some(self.nodes[id].above).filter(|&above| above != NodeId::NONE);
+        ((0..).zip(&self.nodes.all).filter(is_first))
+            .flat_map(move |(first, _)| std::iter::successors(Some(NodeId(first)), above))
+            .filter(|&id| !self.nodes[id].free)
+    }
+
     /// A free span of at least `len` bytes, if there is any.
     ///
     /// The request's own bin comes first, though not all of its spans fit: otherwise a tensor would
@@ -182,6 +194,7 @@ impl Heap {
     }
 
     /// Takes exactly `span`, which lies within the free span `id`.
+    #[inline]
     pub(crate) fn allocate_at(&mut self, mut id: NodeId, span: Range<u64>) -> NodeId {
         let whole = self.span(id);
         debug_assert!(whole.start <= span.start && span.start < span.end && span.end <= whole.end);
@@ -233,6 +246,43 @@ impl Heap {
         let node = &mut self.nodes[low];
         (node.len, node.above) = (node.len + len, above);
         self.nodes.remove(high);
+    }
+
+    /// A used span of no bytes, in no region. [`remove_region`](Self::remove_region) ends it.
+    #[inline]
+    pub(crate) fn placeholder(&mut self) -> NodeId {
+        self.add_region(0..0)
+    }
+
+    /// Frees the span of `id`, which becomes a placeholder and so keeps its index.
+    #[inline]
+    pub(crate) fn detach(&mut self, id: NodeId) {
+        let heir = self.placeholder();
+        self.hand_over(id, heir);
+        self.free(heir);
+    }
+
+    /// Gives the span of the used node `from` to the placeholder `to`, and ends `from`.
+    #[inline]
+    pub(crate) fn attach(&mut self, to: NodeId, from: NodeId) {
+        self.hand_over(from, to);
+        self.nodes.remove(from);
+    }
+
+    #[inline]
+    fn hand_over(&mut self, from: NodeId, to: NodeId) {
+        let node =
+            std::mem::replace(&mut self.nodes[from], Node::used(0, 0, NodeId::NONE, NodeId::NONE));
+        debug_assert!(!node.free && self.nodes[to].len == 0);
+        self.nodes[to] = node;
+        self.nodes[node.below].above = to;
+        self.nodes[node.above].below = to;
+    }
+
+    /// The span just above `id` in its region, if it is free.
+    #[inline]
+    pub(crate) fn free_above(&self, id: NodeId) -> Option<NodeId> {
+        Some(self.nodes[id].above).filter(|&above| self.nodes[above].free)
     }
 
     /// The span just below `id` in its region.

@@ -53,6 +53,20 @@ fn adjacent_regions_never_merge() {
     assert_eq!(heap.allocate(2 * ALIGN), None);
 }
 
+#[test]
+fn a_detached_node_keeps_its_name_and_can_take_a_span_again() {
+    let mut heap = heap_of(0..4 * ALIGN);
+    let [low, middle] = [(); 2].map(|()| heap.allocate(ALIGN).unwrap());
+    heap.detach(middle);
+    let rest = heap.free_above(low).unwrap();
+    assert_eq!(heap.span(rest), ALIGN..4 * ALIGN);
+
+    let taken = heap.allocate_at(rest, 2 * ALIGN..3 * ALIGN);
+    assert_ne!(taken, middle);
+    heap.attach(middle, taken);
+    assert_eq!((heap.span(middle), heap.free_beside(middle)), (2 * ALIGN..3 * ALIGN, [ALIGN; 2]));
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
@@ -86,6 +100,8 @@ proptest! {
             let mut spans: Vec<_> = heap.free_spans(ALIGN).map(|id| heap.span(id)).collect();
             spans.sort_by_key(|span| span.start);
             prop_assert_eq!(spans, free.iter().cloned().collect::<Vec<_>>());
+            used.sort_by_key(|&id| heap.span(id).start);
+            prop_assert_eq!(&heap.used_spans().collect::<Vec<_>>(), &used);
         }
     }
 }

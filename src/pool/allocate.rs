@@ -60,13 +60,16 @@ impl Core {
             }
         }
         self.device.sweep();
+        tracing::trace!(bytes = request.bytes, "no cached block fits");
         self.grow_and_take(&mut order).map(Some)
     }
 
     /// Decides which pool a request is for.
     fn route<'a>(&self, request: Request, stream: &'a Stream) -> Result<Order<'a>> {
         let capture = if self.routes.any() { stream.capture_id()? } else { None };
-        let Some(target) = capture.and_then(|capture| self.routes.target(capture)) else {
+        // A warm-up runs for real, so to it a persistent block is just an ordinary one.
+        let routed = |_: &Target| capture.is_some() || !routes::is_persistent();
+        let Some(target) = self.routes.target(capture, stream.key()).filter(routed) else {
             return Ok(Order { request, stream, place: Place::Stream, stack: Stack::default() });
         };
         let place = if routes::is_persistent() {
@@ -102,14 +105,13 @@ impl Core {
             if let Some(taken) = self.grow_until_taken(lane, order)? {
                 return Ok(taken);
             }
-            tracing::debug!(bytes, "out of memory: releasing idle memory to retry");
             lane.lock().inspect(|lane| lane.account.update(|stats| stats.retries += 1));
             reclaim::trim_orphans(&self.device);
             self.reclaim(Goal::All, Some(lane))?;
             if let Some(taken) = self.grow_until_taken(lane, order)? {
                 return Ok(taken);
             }
-            if let Some(taken) = self.borrow(lane, order)? {
+            if let Some(taken) = self.borrow(order)? {
                 return Ok(taken);
             }
         }
@@ -146,17 +148,19 @@ impl Core {
         self.device.capacity().min(1 << 40) / share / (1 + self.lane_count() as u64 / 32)
     }
 
-    /// The last resort: a hole in another stream's lane, too small to have been released.
-    fn borrow(&self, own: LaneRef, order: &mut Order<'_>) -> Result<Option<Taken>> {
+    /// The last resort: a hole in a chunk that could not be released, in another stream's lane or in
+    /// the arena for the other sizes.
+    fn borrow(&self, order: &mut Order<'_>) -> Result<Option<Taken>> {
         if matches!(order.place, Place::Capture(_)) {
             return Ok(None);
         }
-        let (arena, len) = (order.request.arena(), order.request.len());
-        for lender in self.lanes().into_iter().filter(|&lane| lane != own) {
+        for (lender, arena) in self.lanes().into_iter().flat_map(|lane| [(lane, 0), (lane, 1)]) {
             let Some(mut lane) = lender.lock().filter(|lane| lane.graphs.is_none()) else {
                 continue;
             };
-            let Some(node) = lane.arenas[arena].heap.allocate(len) else { continue };
+            let Some(node) = lane.arenas[arena].heap.allocate(order.request.len()) else {
+                continue;
+            };
             let (slot, home) = (Slot { arena, node }, lane.home.clone());
             drop(lane);
             let idle = Fences::idle(home.as_slice(), Patience::Endless);
@@ -223,13 +227,17 @@ impl Order<'_> {
 
     fn finish(&mut self, lane: &mut Lane, slot: Slot) -> Taken {
         if let Place::Capture(target) | Place::Persistent(target) = self.place {
-            let stack = std::mem::take(&mut self.stack);
-            let birth =
-                Birth { graph: target.graph, stack, claimed: false, branches: BranchSet::new() };
-            lane.blocks[slot].birth = Some(Box::new(birth));
+            lane.blocks[slot].birth = Some(Box::new(Birth {
+                graph: target.graph,
+                writer: None,
+                stream: self.stream.bind(),
+                stack: std::mem::take(&mut self.stack),
+                claimed: false,
+                branches: BranchSet::new(),
+            }));
         }
         match self.place {
-            Place::Capture(_) => lane.note_captured_use(slot, self.stream),
+            Place::Capture(_) => lane.note_birth(slot, self.stream),
             Place::Stream if lane.is_home(self.stream) => {}
             Place::Stream | Place::Persistent(_) => lane.note_use(slot, self.stream),
         }
@@ -246,7 +254,6 @@ impl Lane {
     fn grow(&mut self, request: Request, region_len: u64) -> crate::device::DeviceResult<()> {
         let arena = &mut self.arenas[request.arena()];
         let (growth, before) = (arena.growth_for(request.len()), arena.backed());
-        tracing::trace!(pool = &*self.name, bytes = growth.bytes, "growing");
         let result = arena.grow(&self.core.device, self.this, growth, region_len);
         self.account.add_reserved((arena.backed() - before) as i64);
         self.tenure.grew();

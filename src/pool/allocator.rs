@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 
 use super::core::Core;
-use super::lane::Request;
-use super::{Backing, Buffer, Stats, reclaim, routes};
+use super::lane::{BlockRef, Request};
+use super::{Backing, Buffer, Stats, directory, reclaim, routes};
 use crate::{Device, Result, Stream};
 
 /// A caching, stream-ordered allocator for one device. Clones are the same allocator, and any thread
@@ -78,6 +78,31 @@ impl Allocator {
     /// check passes over these blocks, and the graph under capture keeps their bytes while it lives.
     pub fn persistent<T>(&self, body: impl FnOnce() -> T) -> T {
         routes::with_persistent(body)
+    }
+
+    /// Queues a copy of `source` into a new buffer of the default pool, which no replay overwrites.
+    #[track_caller]
+    pub fn copy_out(&self, source: &Buffer, stream: &Stream) -> Result<Buffer> {
+        source.address_on(stream)?;
+        let request = Request { bytes: source.len() as u64, site: Location::caller(), raw: false };
+        let copy =
+            Buffer::new(self.persistent(|| self.core().allocate(request, stream))?, source.len());
+        copy.copy_from(stream, source).map(|()| copy)
+    }
+
+    /// Like [`Buffer::address_on`], but takes no lock for one of our blocks on its own stream.
+    #[inline]
+    pub(crate) fn address_on(&self, buffer: &Buffer, stream: &Stream) -> Result<u64> {
+        let core = self.core();
+        let is_home =
+            |block: BlockRef| directory::recent_lane_for(core.id, stream.key()) == Some(block.lane);
+        if !core.routes.any()
+            && *stream.device() == core.device
+            && buffer.block.is_some_and(is_home)
+        {
+            return Ok(buffer.address());
+        }
+        buffer.address_on(stream)
     }
 
     /// Gives all idle memory back to the device, and returns how many bytes that was.

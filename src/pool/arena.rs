@@ -24,6 +24,16 @@ pub enum Backing {
     Segments,
 }
 
+impl Backing {
+    /// Gives one chunk back to the device.
+    pub(super) fn release(self, device: &Device, chunk: Range<u64>) -> DeviceResult<()> {
+        match self {
+            Self::Virtual => device.unmap(chunk),
+            Self::Segments => directory::remove(chunk, |segment| device.free_segment(segment)),
+        }
+    }
+}
+
 /// The addresses that are not backed are *gaps*, which the heap counts as used. So allocation never
 /// has to ask whether a span is backed.
 ///
@@ -141,6 +151,12 @@ impl Arena {
         }
     }
 
+    /// The size of the chunks that graphs hold.
+    pub(super) fn held_bytes(&self) -> u64 {
+        let held = self.chunks.iter().filter(|(_, chunk)| chunk.holds > 0);
+        held.map(|(start, chunk)| chunk.end - start).sum()
+    }
+
     /// The free bytes in chunks that a graph holds, or that are `in_use`.
     pub(super) fn held_free_bytes(&self, in_use: impl Fn(&Range<u64>) -> bool) -> u64 {
         let held_in = |free: Range<u64>| -> u64 {
@@ -154,7 +170,7 @@ impl Arena {
     }
 
     /// Takes free chunks out of the heap until they make up `wanted` bytes, which it counts down.
-    /// Each is then for [`release`](Self::release), or to be freed again.
+    /// Each is then to be released, or else freed again.
     pub(super) fn withdraw(
         &mut self,
         wanted: &mut u64,
@@ -178,19 +194,15 @@ impl Arena {
         withdrawn
     }
 
-    /// Gives a withdrawn chunk back to the device. If that fails, it is still withdrawn.
-    pub(super) fn release(&mut self, device: &Device, node: NodeId) -> DeviceResult<()> {
+    /// Notes that a withdrawn chunk has been given back to the device.
+    pub(super) fn released(&mut self, node: NodeId) {
         let span = self.heap.span(node);
-        if self.backing == Backing::Segments {
-            directory::remove(span.clone(), |span| device.free_segment(span))?;
-            self.heap.remove_region(node);
-        } else {
-            device.unmap(span.clone())?;
-            self.add_gap(node);
+        match self.backing {
+            Backing::Virtual => self.add_gap(node),
+            Backing::Segments => self.heap.remove_region(node),
         }
         self.backed -= span.end - span.start;
         self.chunks.remove(&span.start);
-        Ok(())
     }
 
     fn add_gap(&mut self, node: NodeId) {

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use ahash::AHashMap;
-use rangemap::RangeMap;
+use rangemap::{RangeMap, RangeSet};
 use smallvec::{SmallVec, smallvec};
 
 use super::ancestry::{Ancestry, Clock};
@@ -48,6 +48,9 @@ pub(super) struct Branches {
     /// By users, then by release and address. Releases with the same users pass in order, so only the
     /// first of each need be checked, and a capture that never joins still takes linear time.
     parked: BTreeMap<BranchSet, BTreeMap<(usize, u64), Slot>>,
+    /// Transient outputs that the capture reads, and so must not reuse.
+    off_limits: RangeSet<u64>,
+    parked_for_good: Vec<Slot>,
 }
 
 impl Branches {
@@ -63,6 +66,8 @@ impl Branches {
             }],
             freed: RangeMap::new(),
             parked: BTreeMap::new(),
+            off_limits: RangeSet::new(),
+            parked_for_good: Vec::new(),
         }
     }
 
@@ -80,6 +85,10 @@ impl Branches {
 
     pub(super) fn all(&self) -> BranchSet {
         (0..self.streams.len()).collect()
+    }
+
+    pub(super) fn keep_off(&mut self, span: Range<u64>) {
+        self.off_limits.insert(span);
     }
 
     /// Notes that `users` have finished with `span`.
@@ -112,13 +121,19 @@ impl Branches {
             let node = heap.find(len)?;
             let free = heap.span(node);
             let wanted = free.start..free.start + len;
+            let within = |span: &Range<u64>| span.start.max(free.start)..span.end.min(free.end);
+            if let Some(span) = self.off_limits.overlapping(&wanted).next() {
+                self.parked_for_good
+                    .push(Slot { arena, node: heap.allocate_at(node, within(span)) });
+                continue;
+            }
             let too_soon =
                 |(_, release): &(_, &usize)| !self.releases[**release].precedes(branch, &now);
             let Some((span, &release)) = self.freed.overlapping(&wanted).find(too_soon) else {
                 self.freed.remove(wanted.clone());
                 return Some(Slot { arena, node: heap.allocate_at(node, wanted) });
             };
-            let span = span.start.max(free.start)..span.end.min(free.end);
+            let span = within(span);
             let queue = self.parked.entry(self.releases[release].users.clone()).or_default();
             queue.insert((release, span.start), Slot { arena, node: heap.allocate_at(node, span) });
         }
@@ -126,7 +141,7 @@ impl Branches {
 
     /// The spans to return to their heaps when the capture is over.
     pub(super) fn into_parked(self) -> impl Iterator<Item = Slot> {
-        self.parked.into_values().flat_map(BTreeMap::into_values)
+        self.parked.into_values().flat_map(BTreeMap::into_values).chain(self.parked_for_good)
     }
 
     fn unpark(&mut self, arenas: &mut [Arena; 2], branch: usize, now: &Clock) {

@@ -7,25 +7,46 @@ use bytemuck::Pod;
 
 use super::allocate::Taken;
 use super::free::disown;
-use super::lane::BlockRef;
+use super::lane::{BlockId, BlockRef, LaneRef};
 use crate::{Error, Result, Stream};
 
-/// A shared owner of one block of device memory. The block is freed when the last clone is dropped,
-/// which is safe on any thread and at any time.
+/// A shared owner of one block of device memory, or of a [`view`](Self::view) of one. The block is
+/// freed when the last clone or view is dropped, which is safe on any thread and at any time.
 ///
-/// The methods that take a stream tell the allocator about that use. They do not order work between
-/// streams: use [`Stream::wait_for`] for that.
+/// The methods that take a stream tell the allocator about that use, and refuse a graph's output that
+/// is unwritten or overwritten. They do not order work between streams: use [`Stream::wait_for`].
 pub struct Buffer {
-    /// `None` for zero bytes.
-    block: Option<BlockRef>,
+    /// `None` if zero bytes were allocated.
+    pub(super) block: Option<BlockRef>,
     address: u64,
     len: usize,
+}
+
+/// An output's block. It is known by its address alone unless it came from a [`Buffer`].
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub(super) address: u64,
+    pub(super) block: Option<BlockRef>,
+}
+
+impl Claim {
+    pub(crate) fn address(address: u64) -> Option<Self> {
+        (address != 0).then_some(Self { address, block: None })
+    }
+
+    pub(crate) fn by_address(&self) -> Self {
+        Self { block: None, ..*self }
+    }
 }
 
 /// A reference to a [`Buffer`] that does not keep it alive. It never comes back to life, not even
 /// when the address is allocated again.
 #[derive(Clone)]
-pub struct WeakBuffer(Option<(BlockRef, u64)>);
+pub struct WeakBuffer {
+    block: Option<(LaneRef, BlockId)>,
+    address: u64,
+    len: usize,
+}
 
 impl Buffer {
     #[inline]
@@ -37,8 +58,9 @@ impl Buffer {
         }
     }
 
-    /// The device address, or 0 for an empty buffer. Work that is given it belongs on the stream that
-    /// the buffer was allocated on; for any other, use [`address_on`](Self::address_on).
+    /// The device address, or 0 if no bytes were allocated. This checks and records nothing, so it is
+    /// for work on the stream that the buffer was allocated on. For other streams, and for a graph's
+    /// outputs, use [`address_on`](Self::address_on).
     #[inline]
     pub fn address(&self) -> u64 {
         self.address
@@ -50,7 +72,7 @@ impl Buffer {
         self.len
     }
 
-    /// Whether it has no bytes, and so no block.
+    /// Whether it has no bytes.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
@@ -60,40 +82,51 @@ impl Buffer {
     ///
     /// The bytes are then not reused until `stream` has passed the point at which the buffer is
     /// dropped. If `stream` is capturing into another pool, they stay until that graph has gone.
+    ///
+    /// For a graph's output this is [`Error::Unwritten`] before the first replay, and
+    /// [`Error::Overwritten`] after a replay that reused its bytes. A capturing stream runs nothing, so
+    /// there the check is left to each replay of the new graph.
     #[inline]
     pub fn address_on(&self, stream: &Stream) -> Result<u64> {
         if let Some(block) = self.block
             && let Some(mut lane) = block.lane.lock()
         {
-            lane.core.device.check_stream(stream)?;
-            lane.note_use(block.slot, stream);
+            lane.use_on(block.slot, stream)?;
         }
         Ok(self.address)
     }
 
     /// A reference that does not keep the block alive.
     pub fn downgrade(&self) -> WeakBuffer {
-        WeakBuffer(
-            self.block
-                .and_then(|block| Some((block, block.lane.lock()?.blocks[block.slot].serial))),
-        )
+        let block = self
+            .block
+            .and_then(|block| Some((block.lane, block.lane.lock()?.blocks.id(block.slot))));
+        WeakBuffer { block, address: self.address, len: self.len }
+    }
+
+    /// Another owner of the same block, which covers only the bytes at the offsets in `range`.
+    pub fn view(&self, range: Range<usize>) -> Result<Buffer> {
+        if range.start > range.end || range.end > self.len {
+            return Err(Error::OutOfBounds { range, buffer: self.len });
+        }
+        let mut view = self.clone();
+        (view.address, view.len) = (self.address + range.start as u64, range.len());
+        Ok(view)
+    }
+
+    /// Whether the two are clones or views of one block.
+    #[inline]
+    pub fn shares_block(&self, other: &Buffer) -> bool {
+        self.block.is_some() && self.block == other.block
+    }
+
+    pub(crate) fn as_claim(&self) -> Option<Claim> {
+        self.block.map(|block| Claim { address: self.address, block: Some(block) })
     }
 
     /// Queues setting every byte to `byte`. This can be captured.
     pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
-        self.fill_range(stream, 0..self.len, byte)
-    }
-
-    /// Like [`fill`](Self::fill), for the bytes at the offsets in `range`.
-    pub fn fill_range(&self, stream: &Stream, range: Range<usize>, byte: u8) -> Result<()> {
-        if range.start > range.end || range.end > self.len {
-            return Err(Error::OutOfBounds { range, buffer: self.len });
-        }
-        let start = self.address_on(stream)?;
-        if !range.is_empty() {
-            stream.fill(start + range.start as u64..start + range.end as u64, byte)?;
-        }
-        Ok(())
+        self.span_on(stream)?.map_or(Ok(()), |span| Ok(stream.fill(span, byte)?))
     }
 
     /// Queues a copy from `source`, which must be as long. This can be captured.
@@ -160,14 +193,34 @@ impl Drop for Buffer {
 }
 
 impl WeakBuffer {
-    /// A new owner, if the block still has one. An empty buffer has no block, and never dies.
+    /// A new owner, if the block still has one. A buffer that has no block never dies.
     pub fn upgrade(&self) -> Option<Buffer> {
-        let Some((this, serial)) = self.0 else { return Some(Buffer::new(None, 0)) };
-        let mut lane = this.lane.lock()?;
-        let block = &mut lane.blocks[this.slot];
-        (block.serial == serial && block.owners > 0).then(|| {
-            block.owners += 1;
-            Buffer::new(Some((this, block.address)), block.requested as usize)
+        let Some((lane, id)) = self.block else { return Some(Buffer::new(None, 0)) };
+        lane.lock()?.blocks.owned(id)?.owners += 1;
+        Some(Buffer::new(Some((BlockRef { lane, slot: id.slot }, self.address)), self.len))
+    }
+
+    /// Whether `buffer` is the very view that this was made from, given that its block still exists.
+    #[inline]
+    pub(crate) fn is(&self, buffer: &Buffer) -> bool {
+        let block = self.block.map(|(lane, id)| BlockRef { lane, slot: id.slot });
+        (block, self.address, self.len) == (buffer.block, buffer.address, buffer.len)
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        self.block.is_none_or(|(lane, id)| {
+            lane.lock().is_some_and(|mut lane| lane.blocks.owned(id).is_some())
+        })
+    }
+
+    /// For a block that is known to exist.
+    pub(super) fn of(block: BlockRef) -> Option<Self> {
+        let lane = block.lane.lock()?;
+        let (id, found) = (lane.blocks.id(block.slot), &lane.blocks[block.slot]);
+        Some(Self {
+            block: Some((block.lane, id)),
+            address: found.address,
+            len: found.requested as usize,
         })
     }
 }

@@ -93,7 +93,6 @@ impl Core {
         self.lanes.write().all.push(lane);
     }
 
-    /// Needs `slow`.
     pub(super) fn forget_lane(&self, lane: LaneRef) {
         let mut lanes = self.lanes.write();
         lanes.all.retain(|&other| other != lane);

@@ -13,6 +13,7 @@ use super::arena::{Arena, Backing};
 use super::branches::BranchSet;
 use super::core::Core;
 use super::ledger::{Account, Ledger};
+use super::overwrites::Writer;
 use super::reclaim::Tenure;
 use super::records::Graphs;
 use super::waitlist::{Streams, Waitlist};
@@ -77,9 +78,16 @@ pub(super) struct BlockRef {
     pub slot: Slot,
 }
 
+/// A block of a lane that is known from the context. It may have gone.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct BlockId {
+    pub(super) slot: Slot,
+    pub(super) serial: u64,
+}
+
 /// ```text
-/// live:     owners > 0
-/// pending:  owners = 0, and either pins > 0 or it is in the lane's waitlist
+/// live:     not transient, owners > 0
+/// pending:  not transient, owners = 0, and either pins > 0 or it is in the lane's waitlist
 /// ```
 pub(super) struct Block {
     /// Unique in its lane, so that a weak reference cannot mistake a later block for it.
@@ -92,6 +100,10 @@ pub(super) struct Block {
     pub pins: u32,
     /// It is owned through its address, not by a `Buffer`.
     pub raw: bool,
+    /// It is an output that has handles, but no longer its bytes: its node is a placeholder.
+    pub transient: bool,
+    /// The one run whose result it is, or 0 if that is its graph's latest or there is no graph.
+    pub run: u64,
     /// The streams, other than the lane's home, that have used it outside a capture.
     pub users: Streams,
     pub birth: Option<Box<Birth>>,
@@ -100,6 +112,10 @@ pub(super) struct Block {
 /// What is known about a block that was allocated in a capture.
 pub(super) struct Birth {
     pub graph: u64,
+    /// `None` if nothing tells us when it is written: it is persistent, or its capture attached.
+    pub writer: Option<Arc<Writer>>,
+    /// The stream that it was allocated on.
+    pub stream: BoundStream,
     pub stack: Stack,
     /// An output of that graph accounts for it.
     pub claimed: bool,
@@ -133,6 +149,17 @@ fn rounded(bytes: u64) -> u64 {
 }
 
 impl Block {
+    /// The graph that writes it at every replay.
+    pub(super) fn writer(&self) -> Option<&Arc<Writer>> {
+        self.birth.as_ref()?.writer.as_ref()
+    }
+
+    /// Whether we can tell when it has been overwritten.
+    #[inline]
+    pub(super) fn is_checked(&self) -> bool {
+        self.run != 0 || self.writer().is_some()
+    }
+
     #[inline]
     pub(super) fn len(&self) -> u64 {
         rounded(self.requested)
@@ -143,12 +170,38 @@ impl Block {
     }
 }
 
-/// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users or birth.
+/// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users, run or birth.
 pub(super) struct Blocks(Vec<Block>);
 
 impl Blocks {
     pub(super) fn live(&self) -> impl Iterator<Item = &Block> {
-        self.0.iter().filter(|block| block.owners > 0)
+        self.0.iter().filter(|block| block.owners > 0 && !block.transient)
+    }
+
+    /// The block at a used span, unless that is a gap or is pending.
+    #[inline]
+    pub(super) fn live_at(&self, slot: Slot) -> Option<&Block> {
+        self.0.get(slot.index()).filter(|block| block.owners > 0)
+    }
+
+    /// One more than the highest [`Slot::index`].
+    pub(super) fn slots(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn transient(&self) -> impl Iterator<Item = &Block> {
+        self.0.iter().filter(|block| block.transient)
+    }
+
+    /// The block `id`, if it still has an owner.
+    #[inline]
+    pub(super) fn owned(&mut self, id: BlockId) -> Option<&mut Block> {
+        Some(&mut self[id.slot]).filter(|block| block.serial == id.serial && block.owners > 0)
+    }
+
+    #[inline]
+    pub(super) fn id(&self, slot: Slot) -> BlockId {
+        BlockId { slot, serial: self[slot].serial }
     }
 
     #[inline]
@@ -169,6 +222,8 @@ impl Blocks {
             owners: 0,
             pins: 0,
             raw: false,
+            transient: false,
+            run: 0,
             users: Streams::new(),
             birth: None,
         });
@@ -177,7 +232,7 @@ impl Blocks {
 
 impl Slot {
     #[inline]
-    fn index(self) -> usize {
+    pub(super) fn index(self) -> usize {
         2 * self.node.index() + self.arena
     }
 }
@@ -245,14 +300,20 @@ impl Lane {
     #[inline]
     pub(super) fn commit(&mut self, slot: Slot, request: Request) {
         let address = self.arenas[slot.arena].heap.span(slot.node).start;
-        self.serial += 1;
-        let block = self.blocks.make_room(slot);
-        (block.serial, block.address, block.requested) = (self.serial, address, request.bytes);
-        (block.site, block.raw, block.owners) = (request.site, request.raw, 1);
+        self.new_block(slot, address, request);
         if request.raw || self.graphs.is_some() {
             self.addresses.insert(address, slot);
         }
         self.account.allocated(request.bytes, request.len());
+    }
+
+    #[inline]
+    pub(super) fn new_block(&mut self, slot: Slot, address: u64, request: Request) -> &mut Block {
+        self.serial += 1;
+        let block = self.blocks.make_room(slot);
+        (block.serial, block.address, block.requested) = (self.serial, address, request.bytes);
+        (block.site, block.raw, block.owners) = (request.site, request.raw, 1);
+        block
     }
 
     /// Returns the span at `slot` to its heap.

@@ -6,48 +6,66 @@ use std::panic::Location;
 use ahash::{AHashMap, AHashSet};
 
 use super::lane::{Block, LaneGuard, LaneRef};
-use super::{Pool, Recorder, directory};
+use super::{Claim, Pool, Recorder, directory};
 use crate::history::Stack;
 use crate::snapshot::{BlockInfo, Frame, LeakReport, Stray};
 use crate::{Error, Result};
 
 impl Recorder {
-    /// Accounts for the blocks at `addresses` as outputs. A block can be claimed any number of times.
-    pub(crate) fn claim(&self, addresses: &[u64]) {
+    /// Accounts for blocks as outputs. A block can be claimed any number of times.
+    pub(crate) fn claim(&self, claims: &[Claim]) {
         let lane = &mut *self.pool.lane();
-        let Some(recording) = lane.graphs.as_mut().and_then(|graphs| graphs.recording.as_mut())
-        else {
-            return;
-        };
-        for &address in addresses {
-            let Some(&slot) = lane.addresses.get(&address) else {
+        let Some(graphs) = &mut lane.graphs else { return };
+        let Some(recording) = &mut graphs.recording else { return };
+        for &Claim { address, block } in claims {
+            let slot = match block {
+                Some(block) => Some(block.slot)
+                    .filter(|&slot| block.lane == lane.this && lane.blocks[slot].owners > 0),
+                None => lane.addresses.get(&address).copied(),
+            };
+            let Some(slot) = slot else {
                 recording.strays.push(address);
                 continue;
             };
-            if let Some(birth) = &mut lane.blocks[slot].birth
-                && birth.graph == recording.graph
-                && !birth.claimed
-            {
+            if let Some(birth) = lane.blocks[slot].birth.as_mut().filter(|birth| !birth.claimed) {
                 birth.claimed = true;
-                recording.unclaimed -= 1;
+                graphs.unclaimed -= 1;
+                recording.claimed.push(lane.blocks.id(slot));
             }
         }
     }
 
-    /// Passes if every live block of this capture is claimed, and every claim was for a live block.
+    /// Passes if every live block of the pool is claimed, and every claim was for a block of the pool.
     pub(crate) fn check(&self) -> Result<()> {
-        let lane = self.pool.lane();
+        let mut lane = self.pool.lane();
+        let unclaimed = lane.graphs_mut().unclaimed;
         let Some(recording) =
-            lane.recording().filter(|open| open.unclaimed > 0 || !open.strays.is_empty())
+            lane.recording().filter(|open| unclaimed > 0 || !open.strays.is_empty())
         else {
             return Ok(());
         };
-        let (graph, strays) = (recording.graph, recording.strays.clone());
-        let unclaimed = |block: &Block| {
-            block.birth.as_ref().is_some_and(|birth| birth.graph == graph && !birth.claimed)
-        };
-        Err(report(lane, Some(self.name()), unclaimed, strays))
+        let (claimed, strays) = (recording.claimed.clone(), recording.strays.clone());
+        let outputs =
+            claimed.into_iter().filter_map(|id| Some(lane.blocks.owned(id)?.address)).collect();
+        let report = report(lane, is_unclaimed, strays);
+        Err(Error::Leak(Box::new(LeakReport {
+            graph: Some(self.name().to_string()),
+            outputs,
+            ..report
+        })))
     }
+}
+
+/// Passes `lane` on if an output has claimed each of its live blocks.
+pub(super) fn check_claimed(mut lane: LaneGuard) -> Result<LaneGuard> {
+    match lane.graphs_mut().unclaimed {
+        0 => Ok(lane),
+        _ => Err(Error::Leak(Box::new(report(lane, is_unclaimed, Vec::new())))),
+    }
+}
+
+fn is_unclaimed(block: &Block) -> bool {
+    block.birth.as_ref().is_some_and(|birth| !birth.claimed)
 }
 
 impl Pool {
@@ -67,7 +85,7 @@ impl Pool {
         if strays.is_empty() && declared.len() == lane.addresses.len() {
             return Ok(());
         }
-        Err(report(lane, None, |block| !declared.contains(&block.address), strays))
+        Err(Error::Leak(Box::new(report(lane, |block| !declared.contains(&block.address), strays))))
     }
 }
 
@@ -75,10 +93,9 @@ impl Pool {
 #[cold]
 fn report(
     lane: LaneGuard,
-    graph: Option<&str>,
     is_unaccounted: impl Fn(&Block) -> bool,
     mut strays: Vec<u64>,
-) -> Error {
+) -> LeakReport {
     lane.account.update(|stats| stats.snapshots += 1);
     let mut unaccounted: Vec<_> =
         lane.blocks.live().filter(|block| is_unaccounted(block)).map(Seen::from).collect();
@@ -96,7 +113,7 @@ fn report(
         Stray { address, found }
     };
     let strays = strays.into_iter().map(stray).collect();
-    Error::Leak(Box::new(LeakReport { pool, graph: graph.map(str::to_owned), unaccounted, strays }))
+    LeakReport { pool, graph: None, unaccounted, strays, outputs: Vec::new() }
 }
 
 /// The live blocks that contain the sorted `addresses`, each with its pool's name.

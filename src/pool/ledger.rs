@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
-    /// The sizes that were asked for, over the live blocks: those that have an owner.
+    /// The sizes that were asked for, over the live blocks: those that have an owner and are not transient.
     pub requested_bytes: u64,
     /// The live blocks' sizes, each rounded up to 512 bytes.
     pub allocated_bytes: u64,
@@ -27,7 +27,7 @@ pub struct Stats {
     /// Device memory held, whether in use or not.
     pub reserved_bytes: u64,
     /// The highest `requested_bytes`. Exact unless threads have allocated at the same instant; then
-    /// it may rise as far as the sum of each stream's own peak.
+    /// it may miss one block, or rise as far as the sum of each stream's own peak.
     pub peak_requested_bytes: u64,
     /// The highest `allocated_bytes`, on the same terms.
     pub peak_allocated_bytes: u64,
@@ -35,9 +35,9 @@ pub struct Stats {
     pub peak_reserved_bytes: u64,
     /// How many blocks are live.
     pub live_blocks: u64,
-    /// How many blocks have been allocated. A request for zero bytes takes none.
+    /// How many blocks have been allocated or restored. A request for zero bytes takes none.
     pub allocations: u64,
-    /// How many blocks have lost their last owner.
+    /// How many blocks have lost their last owner, or become transient.
     pub frees: u64,
     /// How often all idle memory was released to retry a request.
     pub retries: u64,
@@ -114,6 +114,9 @@ impl Ledger {
             stats.frees += meter.frees.load(Relaxed);
             stats.allocations += meter.allocations.load(Relaxed);
         }
+        // A lane can be robbed of allowance in the instant that it uses it.
+        stats.peak_requested_bytes = stats.peak_requested_bytes.max(stats.requested_bytes);
+        stats.peak_allocated_bytes = stats.peak_allocated_bytes.max(stats.allocated_bytes);
         stats.live_blocks = stats.allocations.saturating_sub(stats.frees);
         stats
     }
@@ -169,6 +172,14 @@ impl Ledger {
     }
 }
 
+/// A sum over some blocks.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Tally {
+    pub blocks: u64,
+    pub requested: u64,
+    pub len: u64,
+}
+
 /// A lane's place in its pool's ledger and its device's.
 pub(super) struct Account {
     meter: Arc<Meter>,
@@ -186,8 +197,13 @@ impl Account {
 
     #[inline]
     pub(super) fn allocated(&mut self, requested: u64, len: u64) {
+        self.add_live(Tally { blocks: 1, requested, len });
+    }
+
+    #[inline]
+    fn add_live(&mut self, Tally { blocks, requested, len }: Tally) {
         let meter = &*self.meter;
-        add(&meter.allocations, 1);
+        add(&meter.allocations, blocks as i64);
         let live = [add(&meter.live[0], requested as i64), add(&meter.live[1], len as i64)];
         for (scope, allowance) in meter.allowances.iter().enumerate() {
             if live[0] > allowance[0].load(Relaxed) || live[1] > allowance[1].load(Relaxed) {
@@ -202,6 +218,14 @@ impl Account {
         add(&self.meter.frees, 1);
         add(&self.meter.live[0], -(requested as i64));
         add(&self.meter.live[1], -(len as i64));
+    }
+
+    /// Counts many blocks at once, as one step down and one step up.
+    pub(super) fn exchanged(&mut self, freed: Tally, allocated: Tally) {
+        add(&self.meter.frees, freed.blocks as i64);
+        add(&self.meter.live[0], -(freed.requested as i64));
+        add(&self.meter.live[1], -(freed.len as i64));
+        self.add_live(allocated);
     }
 
     pub(super) fn add_pending(&mut self, change: i64) {

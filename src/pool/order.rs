@@ -1,41 +1,139 @@
-//! The order of a pool's replays.
+//! Replaying a pool's graphs: one at a time, and only on inputs that are intact.
 
-use super::Pool;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+
+use super::lane::{BlockRef, LaneRef};
+use super::outputs::Inspector;
+use super::overwrites::{Provenance, Writer};
+use super::records::{Graphs, Lease};
+use super::{Pool, WeakBuffer};
 use crate::device::{BoundStream, Fence, RawGraph, Stream};
 use crate::{Error, Result};
 
-impl Pool {
-    /// Launches `graph`, one of this pool's, after all work that uses the bytes it will overwrite:
-    /// the pool's last replay, and the streams that have used the pool's blocks since.
-    pub(crate) fn launch_in_order(&self, graph: &RawGraph, stream: &Stream) -> Result<()> {
-        self.allocator().device().check_stream(stream)?;
+/// A graph, and its hold on a pool.
+pub(crate) struct Replayer {
+    raw: RawGraph,
+    writer: Arc<Writer>,
+    /// The earlier outputs of the pool that it reads, and whether each was transient at the time.
+    inputs: Vec<(Provenance, bool)>,
+    /// The outputs of other pools that it reads, which it has pinned.
+    foreign_inputs: Vec<BlockRef>,
+    /// The pinned blocks that had an owner when the capture ended.
+    pinned: Vec<WeakBuffer>,
+    /// Dropped before the pool, which may be the last thing to hold the allocator.
+    _lease: Arc<Lease>,
+    pool: Pool,
+}
+
+impl Replayer {
+    pub(super) fn new(
+        pool: &Pool,
+        raw: RawGraph,
+        writer: Arc<Writer>,
+        lease: Arc<Lease>,
+        inputs: Vec<(Provenance, bool)>,
+        pins: &[BlockRef],
+    ) -> Self {
+        let is_private = |lane: LaneRef| lane.lock().is_some_and(|lane| lane.graphs.is_some());
+        let foreign_inputs = pins.iter().copied().filter(|pin| is_private(pin.lane)).collect();
+        let pinned =
+            pins.iter().copied().filter_map(WeakBuffer::of).filter(WeakBuffer::is_alive).collect();
+        Self { raw, writer, inputs, foreign_inputs, pinned, _lease: lease, pool: pool.clone() }
+    }
+
+    /// Launches the graph after all work that uses the bytes it will overwrite.
+    ///
+    /// `prepare` may queue writes to those bytes first. `then` is given the run's number.
+    pub(crate) fn replay<T>(
+        &self,
+        stream: &Stream,
+        prepare: impl FnOnce() -> Result<()>,
+        then: impl FnOnce(&mut Inspector, u64) -> T,
+    ) -> Result<T> {
+        self.pool.allocator().device().check_stream(stream)?;
         stream.refuse_capture("replay a graph")?;
-        let mut last_replay = self.0.last_replay.lock();
-        let elsewhere = |other: &BoundStream| other.key() != stream.key();
-        let (previous, readers) = self.with_graphs(|graphs| {
-            let previous = graphs.last_replay.as_ref().filter(|&previous| elsewhere(previous));
-            (previous.cloned(), std::mem::take(&mut graphs.readers))
-        });
+        let reader = Some(&*self.writer.name);
+        for input in &self.foreign_inputs {
+            input
+                .lane
+                .lock()
+                .map_or(Ok(()), |mut lane| lane.use_output(input.slot, stream, reader))?;
+        }
 
-        // Waiting for the previous replay's whole stream covers the reads that followed it there.
-        let waited = (previous
+        let mut last_end = self.pool.0.order.lock();
+        {
+            let mut lane = self.pool.lane();
+            if lane.recording().is_some_and(|open| open.warm_up.is_some()) {
+                lane.refuse_recording()?;
+            }
+            self.inputs.iter().try_for_each(|(input, _)| lane.check_written(input, reader))?;
+            lane.graphs_mut().wait_for_users(stream, &mut last_end)?;
+        }
+        let launched = prepare().and_then(|()| Ok(self.raw.launch_pooled(stream)?));
+        if stream.key().is_per_thread() {
+            *last_end = stream.fence().ok();
+        }
+
+        let mut inspector = self.pool.inspect();
+        let overwrites = &mut inspector.0.graphs_mut().overwrites;
+        launched.inspect_err(|_| overwrites.spoilt(&self.writer))?;
+        let run = overwrites.replayed(&self.writer);
+        Ok(then(&mut inspector, run))
+    }
+
+    /// Stops checking the inputs that were held during the capture, for a caller who knows that later
+    /// runs will have put their like at the same addresses.
+    pub(crate) fn trust_held_inputs(&mut self) {
+        self.inputs.retain(|&(_, transient)| transient);
+    }
+
+    /// Whether an outside block that the graph uses has lost its last owner since the capture.
+    pub(crate) fn has_lost_an_input(&self) -> bool {
+        !self.pinned.iter().all(WeakBuffer::is_alive)
+    }
+
+    /// The bytes of the pool that each replay overwrites.
+    pub(crate) fn writes(&self) -> &RangeSet<u64> {
+        self.writer.writes.get_or_init(RangeSet::new)
+    }
+
+    pub(crate) fn nodes(&self) -> usize {
+        self.raw.nodes()
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.writer.name
+    }
+
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+}
+
+impl Graphs {
+    /// Makes `stream` the pool's latest, once it waits for the last run and for the readers since.
+    #[inline]
+    pub(super) fn wait_for_users(
+        &mut self,
+        stream: &Stream,
+        last_end: &mut Option<Fence>,
+    ) -> Result<()> {
+        let elsewhere = |other: &&BoundStream| other.key() != stream.key();
+        self.readers
             .iter()
-            .try_for_each(|previous| follow(stream, previous, last_replay.as_ref())))
-        .and_then(|()| {
-            readers
+            .filter(elsewhere)
+            .try_for_each(|reader| follow(stream, reader, None))?;
+        if self.last_run.as_ref().is_none_or(|previous| elsewhere(&previous)) {
+            // Waiting for the last run's whole stream covers the reads that followed it there.
+            self.last_run
                 .iter()
-                .filter(|&reader| elsewhere(reader))
-                .try_for_each(|reader| follow(stream, reader, None))
-        });
-        self.with_graphs(|graphs| match &waited {
-            Ok(()) if graphs.last_replay.as_ref().is_some_and(|previous| !elsewhere(previous)) => {}
-            Ok(()) => graphs.last_replay = Some(stream.bind()),
-            Err(_) => graphs.readers.extend(readers),
-        });
-        waited?;
-
-        graph.launch_pooled(stream)?;
-        *last_replay = stream.fence().ok();
+                .try_for_each(|previous| follow(stream, previous, last_end.as_ref()))?;
+            self.last_run = Some(stream.bind());
+        }
+        self.readers.clear();
+        *last_end = None;
         Ok(())
     }
 }
@@ -43,7 +141,5 @@ impl Pool {
 /// Makes `stream` wait for `other`, or if a capture hides that stream, for `fallback`.
 fn follow(stream: &Stream, other: &BoundStream, fallback: Option<&Fence>) -> Result<()> {
     let fence = other.fence()?;
-    let hidden =
-        Error::Capturing { action: "order a replay after a stream that has used its pool" };
-    Ok(stream.wait(fence.as_deref().or(fallback).ok_or(hidden)?)?)
+    Ok(stream.wait(fence.as_deref().or(fallback).ok_or(Error::UserCapturing)?)?)
 }

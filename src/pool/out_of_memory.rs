@@ -2,6 +2,7 @@
 
 use ahash::AHashMap;
 
+use super::arena::Arena;
 use super::core::Core;
 use super::lane::LaneRef;
 use crate::Error;
@@ -13,15 +14,17 @@ const HOLDERS: usize = 5;
 impl Core {
     pub(super) fn out_of_memory(&self, asked: LaneRef, request: u64) -> Error {
         let (mut pool, mut graph_held, mut by_site) = (String::new(), 0, AHashMap::new());
+        let mut hidden_by_capture = false;
         for lane in self.lanes().into_iter().filter_map(LaneRef::lock) {
             if lane.this == asked {
                 pool = lane.name.to_string();
                 lane.account.update(|stats| stats.out_of_memory_errors += 1);
             }
-            let in_capture =
-                |span: &_| lane.recording().is_some_and(|open| open.footprint.overlaps(span));
-            graph_held +=
-                lane.arenas.iter().map(|arena| arena.held_free_bytes(in_capture)).sum::<u64>();
+            let in_use = lane.free_but_in_use();
+            let held = |arena: &Arena| arena.held_free_bytes(|chunk| in_use.overlaps(chunk));
+            graph_held += lane.arenas.iter().map(held).sum::<u64>();
+            hidden_by_capture |=
+                lane.last_users().iter().any(|stream| matches!(stream.fence(), Ok(None)));
             for block in lane.blocks.live() {
                 let (blocks, bytes) =
                     by_site.entry((block.site, lane.name.clone())).or_insert((0, 0));
@@ -51,6 +54,7 @@ impl Core {
             pending,
             graph_held,
             cached: stats.reserved_bytes.saturating_sub(live + pending + graph_held),
+            hidden_by_capture,
             holders,
         }))
     }

@@ -10,13 +10,14 @@ use super::lane::{Lane, LaneGuard, LaneRef};
 use super::ledger::{Ledger, Scope};
 use super::records::Graphs;
 use super::{Allocator, Backing, Stats};
+use crate::Result;
 use crate::device::Fence;
 
 /// Memory that only the graphs captured into it can use. Clones are the same pool.
 ///
 /// Graphs in one pool share their scratch memory, so the pool is about as large as the largest of
 /// them, and they replay one at a time. It lives while a handle, a graph or a block needs it; its
-/// memory then goes back at the next [`Allocator::trim`], or as soon as another pool has to grow.
+/// memory then goes back at the next [`Allocator::trim`], or unless it is in segments, as soon as another pool has to grow.
 #[derive(Clone)]
 pub struct Pool(pub(super) Arc<Shared>);
 
@@ -25,8 +26,9 @@ pub(super) struct Shared {
     pub lane: LaneRef,
     pub name: Arc<str>,
     ledger: Arc<Ledger>,
-    /// The end of the last replay. Locked throughout a replay, which makes their order total.
-    pub last_replay: Mutex<Option<Fence>>,
+    /// Locked throughout a replay, which makes their order total. It holds the end of the last one,
+    /// if that was on a per-thread stream, which other threads cannot always wait for.
+    pub order: Mutex<Option<Fence>>,
 }
 
 /// How to build a [`Pool`].
@@ -70,7 +72,7 @@ impl Allocator {
             lane,
             name,
             ledger,
-            last_replay: Mutex::default(),
+            order: Mutex::default(),
         }))
     }
 }
@@ -100,8 +102,15 @@ impl Pool {
         self.0.lane.lock().expect("a pool's lane stays open while it has a handle")
     }
 
-    pub(super) fn with_graphs<T>(&self, body: impl FnOnce(&mut Graphs) -> T) -> T {
-        body(self.lane().graphs_mut())
+    /// Like [`Allocator::trim`], for this pool alone.
+    pub fn trim(&self) -> Result<u64> {
+        self.allocator().device().sweep();
+        Ok(self.allocator().core().trim_pool(self.0.lane)?)
+    }
+
+    /// The size of the chunks that the pool's graphs touch, those not yet retired included.
+    pub(crate) fn graph_bytes(&self) -> u64 {
+        self.lane().arenas.iter().map(|arena| arena.held_bytes()).sum()
     }
 }
 
@@ -109,6 +118,9 @@ impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(mut lane) = self.lane.lock() {
             lane.graphs_mut().closed = true;
+        }
+        if self.lane.close_if(Lane::is_finished) {
+            self.allocator.core().forget_lane(self.lane);
         }
     }
 }

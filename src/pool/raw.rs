@@ -46,7 +46,8 @@ pub fn free_on(address: u64, stream: &Stream) -> Result<()> {
 /// does.
 pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
     if address != 0 {
-        drop(find_and_use(address, Some(stream))?);
+        let (mut lane, slot) = find(address)?;
+        lane.use_on(slot, stream)?;
     }
     Ok(())
 }
@@ -54,7 +55,11 @@ pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
 #[inline]
 fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
     if address != 0 {
-        let (mut lane, slot) = find_and_use(address, stream)?;
+        let (mut lane, slot) = find(address)?;
+        if let Some(stream) = stream {
+            lane.core.device.check_stream(stream)?;
+            lane.note_use(slot, stream);
+        }
         lane.addresses.remove(&address);
         disown(lane, slot);
     }
@@ -62,14 +67,9 @@ fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
 }
 
 #[inline]
-fn find_and_use(address: u64, stream: Option<&Stream>) -> Result<(LaneGuard, Slot)> {
+fn find(address: u64) -> Result<(LaneGuard, Slot)> {
     let guess = directory::recent_lane_at(address).and_then(|lane| find_in(lane, address));
-    let (mut lane, slot) = guess.map_or_else(|| find_slowly(address), Ok)?;
-    if let Some(stream) = stream {
-        lane.core.device.check_stream(stream)?;
-        lane.note_use(slot, stream);
-    }
-    Ok((lane, slot))
+    guess.map_or_else(|| find_slowly(address), Ok)
 }
 
 #[inline]

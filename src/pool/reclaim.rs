@@ -3,11 +3,12 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 
 use super::arena::Backing;
 use super::core::Core;
 use super::free::unpin;
-use super::lane::{Lane, LaneRef, Slot};
+use super::lane::{Block, Lane, LaneRef, Slot};
 use super::waitlist::{Fences, Streams, Waitlist};
 use crate::device::{BoundStream, Device, DeviceResult, Patience};
 
@@ -47,6 +48,14 @@ impl Core {
         let _slow = self.slow.lock();
         let before = self.ledger.reserved();
         self.reclaim(Goal::All, None).map(|()| before - self.ledger.reserved())
+    }
+
+    /// Like [`trim`](Self::trim), for one private pool.
+    pub(super) fn trim_pool(&self, lane: LaneRef) -> DeviceResult<u64> {
+        let (_slow, mut left) = (self.slow.lock(), u64::MAX);
+        retire_graphs(lane, Patience::Endless)?;
+        finish_frees(lane, Patience::Endless)?;
+        release_idle(lane, &mut left, Patience::Endless).map(|()| u64::MAX - left)
     }
 
     /// Needs `slow`. The `growing` lane stays open, and spares nothing.
@@ -92,9 +101,8 @@ pub(super) fn trim_orphans(device: &Device) {
     let orphans: Vec<_> =
         ORPHANS.lock().iter().filter(|core| core.device == *device).cloned().collect();
     for core in orphans {
-        if let Err(error) = core.trim() {
-            tracing::warn!(%error, "a dropped allocator keeps its memory until the next trim");
-        }
+        // After a failure it stays on the list, for the next trim.
+        _ = core.trim();
         if core.lane_count() == 0 {
             ORPHANS.lock().retain(|other| other.id != core.id);
         }
@@ -151,22 +159,24 @@ fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceRe
         left = u64::MAX;
     }
     let slots = if must || (spares && left > 0) { lane.withdraw(&mut left) } else { Vec::new() };
-    let streams = lane.last_users();
+    let chunks: Vec<_> =
+        slots.iter().map(|slot| lane.arenas[slot.arena].heap.span(slot.node)).collect();
+    let (streams, backing, device) = (lane.last_users(), lane.backing(), lane.core.device.clone());
     drop(lane);
 
+    let mut gone = 0;
     let idle = if slots.is_empty() { Ok(false) } else { Fences::idle(&streams, patience) };
+    let result = idle.and_then(|idle| {
+        chunks
+            .into_iter()
+            .filter(|_| idle)
+            .try_for_each(|chunk| backing.release(&device, chunk).map(|()| gone += 1))
+    });
 
     let Some(mut lane) = this.lock() else { return Ok(()) };
-    let (lane, mut result) = (&mut *lane, idle);
     let before = lane.backed();
-    for slot in slots {
-        if result == Ok(true) {
-            result = lane.arenas[slot.arena].release(&lane.core.device, slot.node).map(|()| true);
-        }
-        if result != Ok(true) {
-            lane.vacate(slot);
-        }
-    }
+    slots[..gone].iter().for_each(|slot| lane.arenas[slot.arena].released(slot.node));
+    slots[gone..].iter().for_each(|&slot| lane.vacate(slot));
     let released = before - lane.backed();
     *wanted = wanted.saturating_sub(released);
     if released > 0 {
@@ -175,9 +185,7 @@ fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceRe
     }
     result?;
     if must || released > 0 {
-        lane.arenas
-            .iter_mut()
-            .try_for_each(|arena| arena.release_empty_regions(&lane.core.device))?;
+        lane.arenas.iter_mut().try_for_each(|arena| arena.release_empty_regions(&device))?;
     }
     Ok(())
 }
@@ -192,26 +200,27 @@ impl Lane {
     }
 
     fn withdraw(&mut self, wanted: &mut u64) -> Vec<Slot> {
-        let recording = self.graphs.as_ref().and_then(|graphs| graphs.recording.as_ref());
-        let in_capture = |span: &_| recording.is_some_and(|open| open.footprint.overlaps(span));
-        let mut slots = Vec::new();
+        let (mut slots, in_use) = (Vec::new(), self.free_but_in_use());
         for (index, arena) in self.arenas.iter_mut().enumerate().rev() {
-            slots.extend(
-                arena
-                    .withdraw(wanted, in_capture)
-                    .into_iter()
-                    .map(|node| Slot { arena: index, node }),
-            );
+            let nodes = arena.withdraw(wanted, |chunk| in_use.overlaps(chunk));
+            slots.extend(nodes.into_iter().map(|node| Slot { arena: index, node }));
         }
         slots
     }
 
-    /// The streams whose work may touch the lane's free spans without having said so.
-    fn last_users(&self) -> Streams {
-        let graphs = self
-            .graphs
-            .iter()
-            .flat_map(|graphs| graphs.last_replay.iter().chain(&graphs.attached_on));
+    /// What must stay mapped besides graphs' footprints: the open capture's, and transient outputs.
+    pub(super) fn free_but_in_use(&self) -> RangeSet<u64> {
+        let mut spans = self.recording().map(|open| open.footprint.clone()).unwrap_or_default();
+        if self.graphs.as_ref().is_some_and(|graphs| graphs.transient > 0) {
+            spans.extend(self.blocks.transient().map(Block::span));
+        }
+        spans
+    }
+
+    /// The streams whose work may touch the lane's free spans.
+    pub(super) fn last_users(&self) -> Streams {
+        let graphs =
+            self.graphs.iter().flat_map(|graphs| graphs.last_run.iter().chain(&graphs.readers));
         self.home.iter().chain(graphs).cloned().collect()
     }
 
@@ -223,7 +232,7 @@ impl Lane {
         }
     }
 
-    fn is_finished(&self) -> bool {
+    pub(super) fn is_finished(&self) -> bool {
         self.arenas.iter().all(|arena| arena.is_empty())
             && self.graphs.as_ref().is_none_or(|graphs| graphs.is_finished())
     }

@@ -7,9 +7,10 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use super::lane::{BlockRef, Lane};
+use super::overwrites::Overwrites;
 use super::recorder::Recording;
-use super::waitlist::{Streams, Waitlist};
-use crate::device::BoundStream;
+use super::waitlist::{Fences, Streams, Waitlist};
+use crate::device::{BoundStream, Patience};
 
 /// The memory that one graph needs. It outlasts the graph until the last replay has finished.
 pub(super) struct Record {
@@ -20,7 +21,7 @@ pub(super) struct Record {
 }
 
 /// Keeps a graph's record. Its drop makes no driver call, so CUDA itself can own one.
-pub(crate) struct Lease {
+pub(super) struct Lease {
     graph: u64,
     ended: Arc<Mutex<Vec<u64>>>,
 }
@@ -34,12 +35,15 @@ impl Drop for Lease {
 pub(super) struct Graphs {
     /// The capture under way.
     pub recording: Option<Recording>,
-    /// The stream of the latest replay, which is ordered after all earlier ones.
-    pub last_replay: Option<BoundStream>,
-    /// The streams that have used the pool's blocks since then, outside any capture.
+    /// The stream of the latest replay or warm-up, which is ordered after all earlier ones.
+    pub last_run: Option<BoundStream>,
+    /// The streams that may have used the pool's outputs since then, outside any capture.
     pub readers: Streams,
-    /// The streams of attached captures. Their owners launch them unseen, most likely there.
-    pub attached_on: Streams,
+    pub overwrites: Overwrites,
+    /// How many live blocks no output has claimed. Some may be left from a capture that failed.
+    pub unclaimed: usize,
+    /// How many blocks are transient.
+    pub transient: usize,
     /// The pool's handles have all gone.
     pub closed: bool,
     /// How many captures have begun. They are numbered from 1.
@@ -54,9 +58,11 @@ impl Graphs {
     pub(super) fn new() -> Self {
         Self {
             recording: None,
-            last_replay: None,
+            last_run: None,
             readers: Streams::new(),
-            attached_on: Streams::new(),
+            overwrites: Overwrites::default(),
+            unclaimed: 0,
+            transient: 0,
             closed: false,
             begun: 0,
             records: AHashMap::new(),
@@ -75,10 +81,18 @@ impl Graphs {
     pub(super) fn dropped(&mut self) -> &mut Waitlist<Record> {
         for graph in self.ended.lock().drain(..) {
             if let Some(record) = self.records.remove(&graph) {
-                self.dropped.push(record, self.last_replay.iter().cloned().collect());
+                self.dropped.push(record, self.last_run.iter().cloned().collect());
             }
         }
         &mut self.dropped
+    }
+
+    /// Forgets readers that have no work left and can get no more, so that they do not pile up.
+    pub(super) fn forget_finished_readers(&mut self) {
+        let idle = |reader: &BoundStream| {
+            Fences::idle(std::slice::from_ref(reader), Patience::Brief) == Ok(true)
+        };
+        self.readers.retain(|reader| !(reader.is_abandoned() && idle(reader)));
     }
 
     pub(super) fn is_finished(&self) -> bool {

@@ -1,7 +1,7 @@
 //! Which pool each capture on a device goes into, and which outside blocks its graph has pinned.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use ahash::AHashSet;
@@ -10,16 +10,19 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use super::lane::{BlockRef, LaneRef};
 use crate::device::{CaptureId, Device, StreamKey};
 
-/// The open captures of one device, whichever allocators they belong to.
+/// The open captures and warm-ups of one device, whichever allocators they belong to.
 pub(super) struct Routes {
     device: Device,
     /// The length of `open`, so that with no capture the fast path need not ask the driver.
     count: AtomicUsize,
+    warm_ups: AtomicUsize,
     open: RwLock<Vec<Route>>,
+    orphaned_pins: AtomicU64,
 }
 
 pub(super) struct Route {
-    pub capture: CaptureId,
+    /// `None` for a warm-up, which takes what is allocated on `origin` alone.
+    pub capture: Option<CaptureId>,
     pub target: Target,
     pub origin: StreamKey,
     pub pins: Mutex<AHashSet<BlockRef>>,
@@ -41,8 +44,9 @@ impl Routes {
         all.retain(|routes| routes.strong_count() > 0);
         let known = all.iter().filter_map(Weak::upgrade).find(|routes| routes.device == *device);
         known.unwrap_or_else(|| {
-            let (count, open) = Default::default();
-            let routes = Arc::new(Self { device: device.clone(), count, open });
+            let (count, warm_ups, open, orphaned_pins) = Default::default();
+            let routes =
+                Arc::new(Self { device: device.clone(), count, warm_ups, open, orphaned_pins });
             all.push(Arc::downgrade(&routes));
             routes
         })
@@ -57,27 +61,53 @@ impl Routes {
         self.open.read()
     }
 
-    pub(super) fn target(&self, capture: CaptureId) -> Option<Target> {
-        self.all().iter().find(|route| route.capture == capture).map(|route| route.target)
+    /// Where allocations on `stream` go, given the capture that it is in. The newest warm-up wins.
+    pub(super) fn target(&self, capture: Option<CaptureId>, stream: StreamKey) -> Option<Target> {
+        if capture.is_none() && self.warm_ups.load(Ordering::Acquire) == 0 {
+            return None;
+        }
+        let takes = |route: &&Route| {
+            route.capture == capture && (capture.is_some() || route.origin == stream)
+        };
+        self.all().iter().rfind(takes).map(|route| route.target)
+    }
+
+    /// Changes whenever a block that a graph has pinned loses its last owner.
+    #[inline]
+    pub(super) fn orphaned_pins(&self) -> u64 {
+        self.orphaned_pins.load(Ordering::Acquire)
+    }
+
+    pub(super) fn note_orphaned_pin(&self) {
+        self.orphaned_pins.fetch_add(1, Ordering::Release);
+    }
+
+    fn recount(&self, open: &[Route]) {
+        self.count.store(open.len(), Ordering::Release);
+        self.warm_ups
+            .store(open.iter().filter(|route| route.capture.is_none()).count(), Ordering::Release);
     }
 
     /// Adds `route`, or says where its capture goes already.
     pub(super) fn open(&self, route: Route) -> Result<(), Target> {
         let mut open = self.open.write();
-        if let Some(other) = open.iter().find(|other| other.capture == route.capture) {
+        if let Some(other) =
+            open.iter().find(|other| other.capture.is_some() && other.capture == route.capture)
+        {
             return Err(other.target);
         }
         open.push(route);
-        self.count.store(open.len(), Ordering::Release);
+        self.recount(&open);
         Ok(())
     }
 
-    /// Removes the route into `lane`, and hands over its pins.
-    pub(super) fn close(&self, lane: LaneRef) -> Vec<BlockRef> {
+    /// Removes the route of `graph` into `lane`, and hands over its pins.
+    pub(super) fn close(&self, lane: LaneRef, graph: u64) -> Vec<BlockRef> {
         let mut open = self.open.write();
-        let closed = open.extract_if(.., |route| route.target.lane == lane);
+        let closed =
+            open.extract_if(.., |route| (route.target.lane, route.target.graph) == (lane, graph));
         let pins = closed.flat_map(|route| route.pins.into_inner()).collect();
-        self.count.store(open.len(), Ordering::Release);
+        self.recount(&open);
         pins
     }
 }

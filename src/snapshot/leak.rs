@@ -19,6 +19,9 @@ pub struct LeakReport {
     pub unaccounted: Vec<BlockInfo>,
     /// Addresses that were declared but do not start a live block of the pool, lowest first.
     pub strays: Vec<Stray>,
+    /// The addresses of the outputs that were in order. A failed capture drops what its closure
+    /// returned, so any of these that came from [`raw`](crate::raw) still have to be freed.
+    pub outputs: Vec<u64>,
 }
 
 /// An address that was declared live in a pool, and is not.
@@ -54,7 +57,7 @@ impl LeakReport {
             Some(graph) => {
                 write!(f, "{} of graph {graph:?}", agree(count, "an output", "outputs"))?
             }
-            None => f.write_str("among the given addresses")?,
+            None => f.write_str("accounted for")?,
         }
         list(f, &self.unaccounted)?;
         if self.graph.is_some() {

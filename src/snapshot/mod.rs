@@ -3,6 +3,7 @@
 mod block;
 mod leak;
 mod out_of_memory;
+mod overwritten;
 pub mod trace;
 
 use std::fmt;
@@ -10,6 +11,7 @@ use std::fmt;
 pub use block::{BlockInfo, Frame};
 pub use leak::{LeakReport, Stray};
 pub use out_of_memory::{Holder, OutOfMemory};
+pub use overwritten::{Overwritten, Run};
 
 /// A byte count in the largest binary unit that it fills.
 pub(crate) struct Bytes(pub u64);

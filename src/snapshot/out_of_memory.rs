@@ -29,6 +29,9 @@ pub struct OutOfMemory {
     pub graph_held: u64,
     /// Free, and kept for reuse.
     pub cached: u64,
+    /// A capture that graphpool did not begin kept it from waiting for some stream, so memory that
+    /// may be idle could not be released.
+    pub hidden_by_capture: bool,
     /// The call sites that hold the most live bytes, largest first.
     pub holders: Vec<Holder>,
 }
@@ -72,6 +75,9 @@ impl fmt::Display for OutOfMemory {
                 site.file(),
                 site.line()
             )?;
+        }
+        if self.hidden_by_capture {
+            f.write_str("\nhelp: memory used by a capturing stream cannot be released; trim before the capture")?;
         }
         f.write_str("\nhelp: ask for less, or drop buffers or graphs")?;
         f.write_str(if self.limit.is_some() { ", or raise the limit" } else { "" })

@@ -88,6 +88,31 @@ suite! {
         assert!(weak.upgrade().is_none());
     }
 
+    fn a_view_owns_the_whole_block_and_covers_a_part(rig: &Rig) {
+        let whole = rig.filled(8, 1);
+        let (middle, weak) = (whole.view(2..6).unwrap(), whole.downgrade());
+        middle.view(1..3).unwrap().fill(&rig.stream, 2).unwrap();
+        assert!(middle.shares_block(&whole) && !middle.shares_block(&rig.buffer(8)));
+        drop(whole);
+        assert_eq!(weak.upgrade().unwrap().read::<u8>(&rig.stream).unwrap(), [1, 1, 1, 2, 2, 1, 1, 1]);
+        assert_eq!(span(&middle.downgrade().upgrade().unwrap()), span(&middle));
+    }
+
+    fn ten_thousand_random_steps_change_no_live_buffer(rig: &Rig) {
+        let (mut rng, mut live) = (fastrand::Rng::with_seed(1), Vec::new());
+        for step in 0..10_000u32 {
+            match rng.u8(..100) {
+                0 => _ = rig.alloc.trim().unwrap(),
+                1..48 if !live.is_empty() => {
+                    let (buffer, tag) = live.swap_remove(rng.usize(..live.len()));
+                    assert_holds(&buffer, &rig.stream, tag);
+                }
+                _ => live.push((rig.filled(rng.usize(1..2 * MIB) >> rng.u8(..12), step as u8), step as u8)),
+            }
+        }
+        live.iter().for_each(|(buffer, tag)| assert_holds(buffer, &rig.stream, *tag));
+    }
+
     fn an_address_alone_finds_its_allocator_from_any_thread(rig: &Rig) {
         let other = Allocator::new(&rig.device);
         let addresses = [&rig.alloc, &other].map(|alloc| raw::allocate(alloc, KIB, &rig.stream).unwrap());

@@ -59,18 +59,44 @@ suite! {
         rig.pool.capture(&rig.stream, |_| Ok(())).unwrap();
     }
 
-    fn slow_paths_leave_a_capture_alone_that_we_know_nothing_of(rig: &Rig) {
-        let (state, other) = (rig.filled(KIB, 1), rig.new_stream());
+    fn a_capture_begun_on_our_stream_can_still_release_its_cache(rig: &Rig) {
+        rig.alloc.set_limit(Some(16 * MIB as u64));
+        drop(rig.filled(16 * MIB, 1));
+        rig.stream.begin_capture(CaptureMode::Global).unwrap();
+        let attachment = rig.pool.attach(&rig.stream).unwrap();
+        let output = rig.filled(16 * MIB, 2);
+        launch(&rig.stream.end_capture().unwrap(), &rig.stream);
+        attachment.finish(&output).unwrap();
+        assert_holds(&output, &rig.stream, 2);
+    }
+
+    fn slow_paths_leave_alone_a_stream_that_a_capture_has_drawn_in(rig: &Rig) {
+        let (state, origin, other) = (rig.filled(KIB, 1), rig.new_stream(), rig.new_stream());
         let pending = rig.alloc.allocate(8 * MIB, &other).unwrap();
         drop(rig.buffer(8 * MIB));
         pending.address_on(&rig.stream).unwrap();
 
-        rig.stream.begin_capture(CaptureMode::Global).unwrap();
+        origin.begin_capture(CaptureMode::Global).unwrap();
+        rig.stream.wait_for(&origin).unwrap();
         state.fill(&rig.stream, 2).unwrap();
         drop(pending);
         // Neither 8 MiB block can be shown to be idle while the stream is capturing.
         assert_eq!(rig.trimmed(), 18 * MIB);
-        launch(&rig.stream.end_capture().unwrap(), &rig.stream);
+        rig.alloc.set_limit(Some(18 * MIB as u64));
+        assert!(out_of_memory(rig.alloc.allocate(8 * MIB, &other)).hidden_by_capture);
+        origin.wait_for(&rig.stream).unwrap();
+        launch(&origin.end_capture().unwrap(), &rig.stream);
         assert_holds(&state, &rig.stream, 2);
+    }
+
+    fn an_output_waits_for_its_own_stream_without_being_told(rig: &Rig) {
+        rig.stream.begin_capture(CaptureMode::ThreadLocal).unwrap();
+        let attachment = rig.pool.attach(&rig.stream).unwrap();
+        let output = rig.buffer(KIB);
+        drop(rig.stream.end_capture().unwrap());
+        attachment.finish(&output).unwrap();
+        drop(output);
+        assert_eq!(rig.pool.stats().pending_bytes, KIB as u64);
+        rig.pool.check_live([]).unwrap();
     }
 }

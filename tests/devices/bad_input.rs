@@ -115,7 +115,7 @@ suite! {
         assert!(matches!(six.copy_from(&rig.stream, &eight), Err(Error::SizeMismatch { .. })));
         assert!(matches!(six.write(&rig.stream, &[0u64]), Err(Error::SizeMismatch { .. })));
         assert!(matches!(six.read::<u32>(&rig.stream), Err(Error::SizeMismatch { .. })));
-        assert!(matches!(six.fill_range(&rig.stream, 4..7, 0), Err(Error::OutOfBounds { .. })));
+        assert!(matches!(six.view(4..7), Err(Error::OutOfBounds { .. })));
         assert_holds(&six, &rig.stream, 1);
     }
 }

@@ -51,7 +51,7 @@ suite! {
     }
 
     fn a_replay_never_touches_other_work(rig: &Rig) {
-        let (graph, ()) = rig.pool.capture(&rig.stream, |_| Ok(drop(rig.filled(4 * MIB, 1)))).unwrap();
+        let (graph, ()) = rig.pool.capture(&rig.stream, |_| rig.scratch(4 * MIB)).unwrap();
         let later = rig.filled(4 * MIB, 2);
         graph.replay(&rig.stream).unwrap();
         assert_holds(&later, &rig.stream, 2);
@@ -62,7 +62,7 @@ suite! {
             let pool = rig.alloc.private_pool();
             let _graphs = sizes.map(|size| {
                 let stream = rig.new_stream();
-                pool.capture(&stream, |_| Ok(drop(rig.filled_on(&stream, size * MIB, 1)))).unwrap()
+                pool.capture(&stream, |_| rig.alloc.allocate(size * MIB, &stream)?.fill(&stream, 1)).unwrap()
             });
             assert_eq!(pool.stats().reserved_bytes, 16 * MIB as u64);
         }
@@ -238,10 +238,10 @@ suite! {
         });
         assert!(failed.is_err());
         let stash = stash.unwrap();
-        stash.fill(&rig.stream, 9).unwrap();
-        rig.alloc.trim().unwrap();
-        round_trip(rig, &rig.pool, &rig.stream, CaptureOptions::default(), KIB);
-        assert_holds(&stash, &rig.stream, 9);
+        assert_eq!(rig.trimmed(), 2 * MIB);
+        rig.pool.check_live([stash.address()]).unwrap();
+        drop(stash);
+        assert_ready_for_another_capture(rig);
     }
 
     fn an_invalidated_capture_is_reported_and_rolled_back(rig: &Rig) {

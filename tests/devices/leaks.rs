@@ -49,7 +49,10 @@ suite! {
 
     fn without_stacks_the_site_is_still_given(rig: &Rig) {
         let (mut stash, options) = (None, CaptureOptions::default().stacks(false));
-        let report = leak(rig.pool.capture_with(&rig.stream, options, |_| Ok(stash = Some(make_workspace(rig)))));
+        let report = leak(rig.pool.capture_with(&rig.stream, options, |_| {
+            stash = Some(make_workspace(rig));
+            Ok(())
+        }));
         assert_eq!((report.unaccounted[0].site.line(), report.unaccounted[0].stack.len()), (stash.unwrap().1, 0));
     }
 
@@ -88,6 +91,38 @@ suite! {
             Ok(())
         }));
         assert_eq!(report.unaccounted.len(), 1);
+    }
+
+    fn a_workspace_from_a_failed_capture_fails_the_retry(rig: &Rig) {
+        let mut workspace = None;
+        let mut attempt = |succeed| rig.pool.capture(&rig.stream, |_| {
+            workspace.get_or_insert_with(|| rig.buffer(KIB));
+            if succeed { Ok(()) } else { Err(graphpool::Error::other("no")) }
+        });
+        attempt(false).unwrap_err();
+        assert_eq!(leak(attempt(true)).unaccounted[0].address, workspace.take().unwrap().address());
+        rig.pool.capture(&rig.stream, |_| Ok(())).unwrap();
+    }
+
+    fn a_failed_check_names_the_raw_outputs_that_it_strands(rig: &Rig) {
+        let mut stash = None;
+        let report = leak(rig.pool.capture(&rig.stream, |_| {
+            stash = Some(rig.buffer(KIB));
+            Ok(Claims::from_iter([raw::allocate(&rig.alloc, KIB, &rig.stream)?]))
+        }));
+        drop(stash);
+        assert_eq!(leak(rig.pool.capture(&rig.stream, |_| Ok(()))).unaccounted[0].address, report.outputs[0]);
+        raw::free(report.outputs[0]).unwrap();
+    }
+
+    fn a_warm_up_is_checked_like_a_capture(rig: &Rig) {
+        let mut stash = None;
+        let report = leak(rig.pool.warm_up(&rig.stream, |run| {
+            assert!(run.is_warm_up());
+            stash = Some(make_workspace(rig));
+            Ok(rig.filled(KIB, 1))
+        }));
+        assert!(report.unaccounted[0].stack.iter().any(|frame| frame.function.contains("make_workspace")));
     }
 
     fn a_claimed_block_need_not_be_returned(rig: &Rig) {
@@ -130,11 +165,7 @@ suite! {
         assert_eq!(report.strays[0].found.as_ref().unwrap().1, other_pool.name());
         leak(rig.pool.check_live([a.address(), a.address()]));
         leak(rig.pool.check_live([a.address(), b.address(), foreign.address()]));
-
-        // A block that only waits for another stream is not live.
-        b.address_on(&rig.new_stream()).unwrap();
         drop((a, b));
-        assert_eq!(rig.pool.stats().pending_bytes, KIB as u64);
         rig.pool.check_live([]).unwrap();
     }
 }

@@ -1,12 +1,12 @@
 //! Memory stays while anything needs it, and no longer.
 
-use graphpool::Allocator;
+use graphpool::{Allocator, Backing, PoolOptions};
 
 use crate::rig::*;
 
 suite! {
     fn trim_keeps_what_a_graph_uses_and_nothing_else(rig: &Rig) {
-        let capture = |size| rig.pool.capture(&rig.stream, |_| Ok(drop(rig.filled(size * MIB, 1)))).unwrap().0;
+        let capture = |size| rig.pool.capture(&rig.stream, |_| rig.scratch(size * MIB)).unwrap().0;
         let (small, large) = (capture(8), capture(24));
         assert_eq!(rig.trimmed(), 24 * MIB);
         large.replay(&rig.stream).unwrap();
@@ -116,6 +116,57 @@ suite! {
         assert_eq!(rig.trimmed(), 8 * MIB);
         second.replay(&rig.stream).unwrap();
         assert_holds(&copy, &rig.stream, 1);
+    }
+
+    fn blocks_born_in_a_capture_can_be_used_unrecorded_on_their_own_stream(rig: &Rig) {
+        let (result, elsewhere) = (rig.buffer(2 * MIB), rig.new_stream());
+        for persistent in [true, false] {
+            let mut block = None;
+            let (graph, ()) = rig.pool.capture(&rig.stream, |capture| {
+                let make = || rig.filled(2 * MIB, 1);
+                block = Some(if persistent { rig.alloc.persistent(make) } else { make() });
+                capture.claim(&block.as_ref().filter(|_| !persistent));
+                Ok(())
+            }).unwrap();
+            graph.replay(&elsewhere).unwrap();
+            elsewhere.synchronize().unwrap();
+            drop(graph);
+
+            result.fill(&rig.stream, 0).unwrap();
+            rig.stall(&rig.stream);
+            rig.copy_unrecorded(&result, &block.take().unwrap());
+            rig.pool.trim().unwrap();
+            assert_eq!(rig.trimmed(), 2 * MIB);
+            assert_holds(&result, &rig.stream, 1);
+        }
+    }
+
+    fn another_pools_output_freed_in_a_capture_on_its_stream_is_pinned(rig: &Rig) {
+        let other = rig.alloc.private_pool();
+        let (first, output) = other.capture(&rig.stream, |_| Ok(rig.filled(2 * MIB, 1))).unwrap();
+        first.replay(&rig.stream).unwrap();
+        let (second, copy) = rig.pool.capture(&rig.stream, |_| {
+            let copy = rig.buffer(2 * MIB);
+            rig.copy_unrecorded(&copy, &{ output });
+            Ok(copy)
+        }).unwrap();
+        drop((first, other));
+        assert_eq!(rig.trimmed(), 4 * MIB);
+        second.replay(&rig.stream).unwrap();
+        assert_holds(&copy, &rig.stream, 1);
+    }
+
+    fn a_pool_of_segments_goes_back_only_after_its_last_block(rig: &Rig) {
+        let pool = rig.alloc.private_pool_with(PoolOptions::default().backing(Backing::Segments));
+        let block = pool.warm_up(&rig.stream, |_| {
+            rig.scratch(4 * MIB)?;
+            Ok(rig.filled(6 * MIB, 1))
+        }).unwrap();
+        // Two segments, where the default pool extends one range.
+        assert_eq!(pool.stats().reserved_bytes, 10 * MIB as u64);
+        drop(pool);
+        assert_eq!(rig.trimmed(), 6 * MIB);
+        assert_holds(&block, &rig.stream, 1);
     }
 
     fn an_allocator_returns_its_memory_when_the_last_of_anything_goes(rig: &Rig) {

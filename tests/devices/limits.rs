@@ -9,7 +9,7 @@ fn limit(rig: &Rig, mebibytes: usize) {
 suite! {
     fn the_error_says_what_holds_the_memory(rig: &Rig) {
         limit(rig, 130);
-        let scratch = |_: &_| Ok(drop(rig.filled(10 * MIB, 0)));
+        let scratch = |_: &_| rig.scratch(10 * MIB);
         let _graph = rig.pool.capture(&rig.stream, scratch).unwrap();
         let (hoard, line) = ([(); 3].map(|()| rig.buffer(40 * MIB)), line!());
 
@@ -64,6 +64,22 @@ suite! {
         rig.stall(&other);
         drop(borrowed);
         assert_ne!(rig.buffer(KIB).address(), hole);
+    }
+
+    fn a_small_request_can_have_a_hole_among_large_blocks(rig: &Rig) {
+        limit(rig, 32);
+        drop(rig.buffer(32 * MIB));
+        let (large, small) = (rig.filled(2 * MIB, 1), rig.filled(KIB, 2));
+        assert_holds(&large, &rig.stream, 1);
+        assert_holds(&small, &rig.stream, 2);
+    }
+
+    fn the_default_pool_takes_a_private_pools_memory_only_if_no_graph_uses_it(rig: &Rig) {
+        limit(rig, 16);
+        let graph = rig.pool.capture(&rig.stream, |_| rig.scratch(16 * MIB)).unwrap();
+        out_of_memory(rig.alloc.allocate(KIB, &rig.stream));
+        drop(graph);
+        rig.buffer(16 * MIB);
     }
 
     fn a_capture_can_take_the_memory_that_its_stream_had_cached(rig: &Rig) {

@@ -16,13 +16,21 @@ mod attach;
 mod bad_input;
 mod branches;
 mod capture;
+mod checkpoints;
 mod cudarc_streams;
 mod leaks;
 mod lifetimes;
 mod limits;
 mod model;
+mod outputs;
 mod rig;
+mod sharing;
 mod stream_order;
+mod tree_budgets;
+mod tree_inputs;
+mod tree_model;
+mod trees;
+mod warm_ups;
 
 use graphpool::{Device, DeviceErrorKind, Error, HostOptions};
 use libtest_mimic::{Arguments, Trial};
@@ -36,11 +44,19 @@ const ON_BOTH: &[&[Test]] = &[
     bad_input::TESTS,
     branches::TESTS,
     capture::TESTS,
+    checkpoints::TESTS,
     leaks::TESTS,
     lifetimes::TESTS,
     limits::TESTS,
     model::TESTS,
+    outputs::TESTS,
+    sharing::TESTS,
     stream_order::TESTS,
+    tree_budgets::TESTS,
+    tree_inputs::TESTS,
+    tree_model::TESTS,
+    trees::TESTS,
+    warm_ups::TESTS,
 ];
 
 fn main() {

@@ -16,17 +16,28 @@ pub struct Rig {
     pub pool: Pool,
     pub stream: Stream,
     spin: Kernel,
+    mix: Kernel,
 }
 
 impl Rig {
     /// Runs `body`, and then checks that it has left nothing behind.
     pub fn run(device: Device, body: impl FnOnce(&Rig)) {
         let alloc = Allocator::new(&device);
-        let spin =
-            Kernel::load(&device, include_str!("../../cuda/samples.ptx"), "spin", |_, _| Ok(()))
-                .unwrap();
+        let ptx = include_str!("../../cuda/samples.ptx");
+        let spin = Kernel::load(&device, ptx, "spin", |_, _| Ok(())).unwrap();
+        let mix = Kernel::load(&device, ptx, "mix", |memory, words| {
+            let (mut y, x) = (
+                memory.read::<u8>(words[0], words[2] as usize)?,
+                memory.read::<u8>(words[1], words[3] as usize)?,
+            );
+            y.iter_mut()
+                .zip(x.iter().cycle())
+                .for_each(|(y, x)| *y = y.wrapping_mul(words[4] as u8).wrapping_add(*x));
+            memory.write(words[0], &y)
+        })
+        .unwrap();
         let stream = device.new_stream().unwrap();
-        let rig = Rig { pool: alloc.private_pool(), device, alloc, stream, spin };
+        let rig = Rig { pool: alloc.private_pool(), device, alloc, stream, spin, mix };
         body(&rig);
         eventually("all memory is released", || rig.trimmed() == 0);
         let stats = rig.alloc.stats();
@@ -60,6 +71,33 @@ impl Rig {
         let buffer = self.alloc.allocate(source.len(), stream).unwrap();
         buffer.copy_from(stream, source).unwrap();
         buffer
+    }
+
+    /// Writes to a block of `bytes`, and frees it.
+    pub fn scratch(&self, bytes: usize) -> Result<()> {
+        self.alloc.allocate(bytes, &self.stream)?.fill(&self.stream, 0xEE)
+    }
+
+    /// `y = y * factor + x` for each byte, with `x` repeated as needed.
+    pub fn mix(&self, y: &Buffer, factor: u8, x: &Buffer) -> Result<()> {
+        self.launch_mix(
+            [y.address_on(&self.stream)?, x.address_on(&self.stream)?],
+            [y.len(), x.len()],
+            factor,
+        );
+        Ok(())
+    }
+
+    /// A copy that the allocator is not told about.
+    pub fn copy_unrecorded(&self, to: &Buffer, from: &Buffer) {
+        self.launch_mix([to.address(), from.address()], [to.len(), from.len()], 0);
+    }
+
+    fn launch_mix(&self, [y, x]: [u64; 2], [y_len, x_len]: [usize; 2], factor: u8) {
+        let words = [y, x, y_len as u64, x_len as u64, factor.into()];
+        // SAFETY: these are the kernel's parameters.
+        unsafe { self.mix.launch(&self.stream, if x_len > 0 { y_len as u32 } else { 0 }, &words) }
+            .unwrap();
     }
 
     /// Queues enough work that `stream` is still busy after a test's next steps.
@@ -131,4 +169,36 @@ pub fn out_of_memory<T: std::fmt::Debug>(result: Result<T>) -> OutOfMemory {
 
 pub fn on_another_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(body).join().unwrap())
+}
+
+#[track_caller]
+pub fn overwritten<T: std::fmt::Debug>(result: Result<T>) -> graphpool::Overwritten {
+    match result {
+        Err(Error::Overwritten(report)) => *report,
+        other => panic!("expected an overwritten output, found {other:?}"),
+    }
+}
+
+/// How many warnings `body` logs on this thread.
+pub fn warnings(body: impl FnOnce()) -> usize {
+    use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+    thread_local!(static COUNT: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+    struct Counter;
+
+    impl<S: tracing::Subscriber> Layer<S> for Counter {
+        fn on_event(&self, event: &tracing::Event<'_>, _: Context<'_, S>) {
+            COUNT.set(COUNT.get() + usize::from(*event.metadata().level() == tracing::Level::WARN));
+        }
+    }
+
+    // The first caller installs it. One for each thread would race with the others over tracing's cache.
+    static INSTALL: std::sync::Once = std::sync::Once::new();
+    INSTALL.call_once(|| {
+        tracing::subscriber::set_global_default(tracing_subscriber::registry().with(Counter))
+            .unwrap()
+    });
+    let before = COUNT.get();
+    body();
+    COUNT.get() - before
 }

@@ -89,7 +89,7 @@ impl Run<'_> {
                 self.timed(calls)?;
                 for (block, stream) in allocations(calls) {
                     self.blocks[block].iter().try_for_each(|block| {
-                        block.fill_range(&self.streams[stream], 0..block.len().min(1), 0)
+                        block.view(0..block.len().min(1))?.fill(&self.streams[stream], 0)
                     })?;
                 }
             }

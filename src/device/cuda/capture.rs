@@ -143,11 +143,14 @@ impl Cuda {
     }
 }
 
-pub(super) fn instantiate(graph: CUgraph) -> DeviceResult<RawExecutable> {
-    let mut executable = null_mut();
-    // SAFETY: the graph is live, and `executable` outlives the call.
-    unsafe { driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)) }?;
-    Ok(RawExecutable(executable as u64))
+pub(super) fn instantiate(graph: CUgraph) -> DeviceResult<(RawExecutable, usize)> {
+    let (mut executable, mut nodes) = (null_mut(), 0);
+    // SAFETY: the graph is live, the results outlive the calls, and a null array asks for a count.
+    unsafe {
+        driver!(cuGraphGetNodes(graph, null_mut(), &mut nodes))?;
+        driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0))?;
+    }
+    Ok((RawExecutable(executable as u64), nodes))
 }
 
 /// Hands `value` to `graph` as a user object.

@@ -246,7 +246,7 @@ impl Backend for Cuda {
         unsafe { driver!(cuStreamBeginCapture_v2(stream.cuda(), capture::to_cuda(mode))) }
     }
 
-    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawExecutable> {
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<(RawExecutable, usize)> {
         let _context = self.enter()?;
         self.end_capture_and(stream, capture::instantiate)
     }

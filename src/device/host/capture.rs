@@ -20,7 +20,7 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Graph {
     /// Each node with its dependencies. A [`Node`] is an index into this.
-    nodes: Vec<(Work, Nodes)>,
+    pub nodes: Vec<(Work, Nodes)>,
     retained: Mutex<Vec<Box<dyn Send>>>,
 }
 

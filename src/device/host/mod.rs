@@ -271,12 +271,13 @@ impl Backend for Host {
         self.call("begin_capture")?.captures.begin(StreamKey::of(stream), mode)
     }
 
-    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawExecutable> {
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<(RawExecutable, usize)> {
         let graph = self.0.lock().captures.end(StreamKey::of(stream))?;
         let mut state = self.call("instantiate")?;
         let handle = RawExecutable(state.new_handle());
+        let nodes = graph.nodes.len();
         state.graphs.insert(handle, Arc::new(graph));
-        Ok(handle)
+        Ok((handle, nodes))
     }
 
     fn abort_capture(&self, stream: RawStream) {

@@ -1,5 +1,6 @@
-//! A toy framework: three operations on `f32` matrices, each of which allocates its result.
+//! A toy framework: a few operations on `f32` matrices, most of which allocate their result.
 #![allow(unsafe_code)]
+#![allow(dead_code, reason = "each example uses some of the operations")]
 
 use graphpool::{
     Allocator, Buffer, Claims, DeviceError, HostMemory, Kernel, Outputs, Result, Stream,
@@ -7,10 +8,21 @@ use graphpool::{
 
 const PTX: &str = include_str!("../../cuda/samples.ptx");
 
+#[derive(Clone)]
 pub struct Matrix {
     pub data: Buffer,
     pub rows: u64,
     columns: u64,
+}
+
+impl Matrix {
+    pub fn new(data: Buffer, columns: u64) -> Self {
+        Self { rows: (data.len() / size_of::<f32>()) as u64 / columns, columns, data }
+    }
+
+    fn count(&self) -> u64 {
+        self.rows * self.columns
+    }
 }
 
 /// This is all that a framework's tensor needs in order to be returned from a capture.
@@ -25,6 +37,8 @@ pub struct Ops {
     stream: Stream,
     matmul: Kernel,
     relu: Kernel,
+    relu_gradient: Kernel,
+    transpose: Kernel,
     add: Kernel,
 }
 
@@ -35,6 +49,8 @@ impl Ops {
             stream: stream.clone(),
             matmul: Kernel::load(alloc.device(), PTX, "matmul", host_matmul)?,
             relu: Kernel::load(alloc.device(), PTX, "relu", host_relu)?,
+            relu_gradient: Kernel::load(alloc.device(), PTX, "relu_gradient", host_relu_gradient)?,
+            transpose: Kernel::load(alloc.device(), PTX, "transpose", host_transpose)?,
             add: Kernel::load(alloc.device(), PTX, "add", host_add)?,
         })
     }
@@ -64,12 +80,36 @@ impl Ops {
     }
 
     pub fn relu(&self, x: &Matrix) -> Result<Matrix> {
-        self.apply(&self.relu, self.empty(x.rows, x.columns)?, &[x], &[x.rows * x.columns])
+        self.apply(&self.relu, self.empty(x.rows, x.columns)?, &[x], &[x.count()])
     }
 
-    pub fn add(&self, a: &Matrix, b: &Matrix) -> Result<Matrix> {
+    pub fn relu_gradient(&self, gradient: &Matrix, x: &Matrix) -> Result<Matrix> {
+        assert_eq!(gradient.count(), x.count());
+        self.apply(
+            &self.relu_gradient,
+            self.empty(x.rows, x.columns)?,
+            &[gradient, x],
+            &[x.count()],
+        )
+    }
+
+    pub fn transpose(&self, x: &Matrix) -> Result<Matrix> {
+        self.apply(&self.transpose, self.empty(x.columns, x.rows)?, &[x], &[x.rows, x.columns])
+    }
+
+    /// `a + scale * b`
+    pub fn add(&self, a: &Matrix, scale: f32, b: &Matrix) -> Result<Matrix> {
+        self.add_into(self.empty(a.rows, a.columns)?, a, scale, b)
+    }
+
+    /// `a += scale * b`
+    pub fn update(&self, a: &Matrix, scale: f32, b: &Matrix) -> Result<()> {
+        self.add_into(a.clone(), a, scale, b).map(drop)
+    }
+
+    fn add_into(&self, y: Matrix, a: &Matrix, scale: f32, b: &Matrix) -> Result<Matrix> {
         assert_eq!((a.rows, a.columns), (b.rows, b.columns));
-        self.apply(&self.add, self.empty(a.rows, a.columns)?, &[a, b], &[a.rows * a.columns])
+        self.apply(&self.add, y, &[a, b], &[a.count(), scale.to_bits().into()])
     }
 
     fn apply(
@@ -107,8 +147,41 @@ fn host_relu(memory: &mut HostMemory, words: &[u64]) -> Result<(), DeviceError> 
     memory.write(words[0], &x.iter().map(|x| x.max(0.0)).collect::<Vec<_>>())
 }
 
+fn host_relu_gradient(memory: &mut HostMemory, words: &[u64]) -> Result<(), DeviceError> {
+    host_zip(memory, words, |gradient, x| if x > 0.0 { gradient } else { 0.0 })
+}
+
+fn host_transpose(memory: &mut HostMemory, words: &[u64]) -> Result<(), DeviceError> {
+    let [rows, columns] = [2, 3].map(|i| words[i] as usize);
+    let x = memory.read::<f32>(words[1], rows * columns)?;
+    memory.write(
+        words[0],
+        &(0..x.len()).map(|i| x[i % rows * columns + i / rows]).collect::<Vec<_>>(),
+    )
+}
+
 fn host_add(memory: &mut HostMemory, words: &[u64]) -> Result<(), DeviceError> {
+    host_zip(memory, words, |a, b| a + f32::from_bits(words[4] as u32) * b)
+}
+
+fn host_zip(
+    memory: &mut HostMemory,
+    words: &[u64],
+    each: impl Fn(f32, f32) -> f32,
+) -> Result<(), DeviceError> {
     let a = memory.read::<f32>(words[1], words[3] as usize)?;
     let b = memory.read::<f32>(words[2], words[3] as usize)?;
-    memory.write(words[0], &a.iter().zip(b).map(|(a, b)| a + b).collect::<Vec<_>>())
+    memory.write(words[0], &a.iter().zip(b).map(|(&a, b)| each(a, b)).collect::<Vec<_>>())
+}
+
+/// Says which device the example is running on.
+pub fn announce(device: &graphpool::Device) {
+    match device.is_host() {
+        true => println!("There is no GPU, so this runs on the host device.\n"),
+        false => println!("This runs on the GPU: {}.\n", device.name()),
+    }
+}
+
+pub fn ensure(condition: bool, otherwise: &str) -> Result<()> {
+    if condition { Ok(()) } else { Err(graphpool::Error::other(otherwise)) }
 }

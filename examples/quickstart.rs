@@ -4,7 +4,7 @@
 mod ops;
 
 use graphpool::{Allocator, CaptureOptions, Error, Graph, Pool, PoolOptions, Result, Stream};
-use ops::{Matrix, Ops};
+use ops::{Matrix, Ops, ensure};
 
 const WIDTH: u64 = 128;
 const HIDDEN: u64 = 1024;
@@ -12,12 +12,7 @@ const BATCHES: [u64; 4] = [1, 8, 64, 512];
 
 fn main() -> Result<()> {
     let alloc = Allocator::for_device(0)?;
-    match alloc.device() {
-        device if device.is_host() => {
-            println!("There is no GPU, so this runs on the host device.\n")
-        }
-        device => println!("This runs on the GPU: {}.\n", device.name()),
-    }
+    ops::announce(alloc.device());
     let stream = alloc.device().new_stream()?;
     let pool = alloc.private_pool_with(PoolOptions::default().name("decode"));
     let mut model = Model::new(Ops::new(&alloc, &stream)?)?;
@@ -118,7 +113,7 @@ impl Model {
         let ops = &self.ops;
         self.blocks.iter().try_fold(ops.relu(input)?, |x, (up, down)| {
             let hidden = ops.relu(&ops.matmul(&x, up)?)?;
-            ops.add(&x, &ops.matmul(&hidden, down)?)
+            ops.add(&x, 1.0, &ops.matmul(&hidden, down)?)
         })
     }
 
@@ -128,8 +123,4 @@ impl Model {
         }
         Ok(())
     }
-}
-
-fn ensure(condition: bool, otherwise: &str) -> Result<()> {
-    if condition { Ok(()) } else { Err(Error::other(otherwise)) }
 }

@@ -1,0 +1,88 @@
+//! The inputs of a tree's call.
+
+use crate::Buffer;
+
+/// One input of [`GraphTree::run`](crate::GraphTree::run), and how a graph may use it.
+///
+/// | Input | A graph |
+/// |---|---|
+/// | An output of this step, by reference or by value | reads it in place |
+/// | [`Input::fixed`] | reads it in place, and is recorded again if it is ever another buffer |
+/// | Any other, by reference or by value | reads a copy, made at each call |
+///
+/// An output that is passed by value can be freed, and its bytes reused, in the middle of the graph.
+#[derive(Debug)]
+pub struct Input<'a> {
+    pub(super) handle: Handle<'a>,
+    pub(super) fixed: bool,
+    pub(super) written: bool,
+}
+
+#[derive(Debug)]
+pub(super) enum Handle<'a> {
+    Lent(&'a Buffer),
+    Given(Buffer),
+}
+
+impl<'a> Input<'a> {
+    /// A static input, such as a parameter: the same buffer at every call. Its graphs are dropped when
+    /// it loses its last owner.
+    #[inline]
+    pub fn fixed(buffer: &'a Buffer) -> Self {
+        Self { fixed: true, ..buffer.into() }
+    }
+
+    /// Declares that the call writes to this input. A write to a copy would be lost, so such a call runs
+    /// uncaptured unless the input is read in place.
+    #[inline]
+    #[must_use]
+    pub fn written(self) -> Self {
+        Self { written: true, ..self }
+    }
+
+    #[inline]
+    pub(super) fn buffer(&self) -> &Buffer {
+        match &self.handle {
+            Handle::Lent(buffer) => buffer,
+            Handle::Given(buffer) => buffer,
+        }
+    }
+
+    pub(super) fn into_buffer(self) -> Buffer {
+        match self.handle {
+            Handle::Lent(buffer) => buffer.clone(),
+            Handle::Given(buffer) => buffer,
+        }
+    }
+}
+
+impl<'a> From<&'a Buffer> for Input<'a> {
+    #[inline]
+    fn from(buffer: &'a Buffer) -> Self {
+        Self { handle: Handle::Lent(buffer), fixed: false, written: false }
+    }
+}
+
+impl From<Buffer> for Input<'_> {
+    #[inline]
+    fn from(buffer: Buffer) -> Self {
+        Self { handle: Handle::Given(buffer), fixed: false, written: false }
+    }
+}
+
+/// How one call uses one input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Role {
+    Fixed,
+    /// An output of the current path.
+    OnPath,
+    Copied,
+    /// An output of an earlier path. It is copied, but the call may overwrite it.
+    Leftover,
+}
+
+impl Role {
+    pub(super) fn is_copied(self) -> bool {
+        matches!(self, Self::Copied | Self::Leftover)
+    }
+}

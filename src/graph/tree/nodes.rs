@@ -1,0 +1,102 @@
+//! The shape of a tree.
+
+use std::ops::{Index, IndexMut};
+
+use ahash::AHashMap;
+use smallvec::SmallVec;
+
+use super::node::Node;
+use super::{KeyId, NodeId};
+
+/// The driver's own memory for an executable graph. It gives no figure, so these are upper bounds on
+/// what an H100 was seen to use.
+const BYTES_PER_GRAPH: u64 = 16 << 10;
+const BYTES_PER_NODE: u64 = 4 << 10;
+
+#[derive(Default)]
+pub(super) struct Nodes {
+    all: slab::Slab<Node>,
+    branches: AHashMap<(Option<NodeId>, KeyId), Branch>,
+    driver_bytes: u64,
+}
+
+/// The graphs for one key at one point of the tree.
+#[derive(Default)]
+pub(super) struct Branch {
+    /// Oldest first.
+    pub nodes: SmallVec<[NodeId; 2]>,
+    /// How many have been recorded here, less those that were evicted for going unused.
+    pub recordings: usize,
+}
+
+impl Node {
+    pub(super) fn driver_bytes(&self) -> u64 {
+        BYTES_PER_GRAPH + BYTES_PER_NODE * self.graph.nodes() as u64
+    }
+}
+
+impl Nodes {
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(super) fn driver_bytes(&self) -> u64 {
+        self.driver_bytes
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
+        self.all.iter()
+    }
+
+    #[inline]
+    pub(super) fn branch(&self, parent: Option<NodeId>, key: KeyId) -> Option<&Branch> {
+        self.branches.get(&(parent, key))
+    }
+
+    /// `node`, its parent, and so on up to a root.
+    pub(super) fn lineage(&self, node: Option<NodeId>) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(node, |&id| self[id].parent)
+    }
+
+    pub(super) fn insert(&mut self, node: Node) -> NodeId {
+        if let Some(parent) = node.parent {
+            self[parent].children += 1;
+        }
+        self.driver_bytes += node.driver_bytes();
+        let branch = self.branches.entry((node.parent, node.key)).or_default();
+        let id = self.all.insert(node);
+        branch.nodes.push(id);
+        branch.recordings += 1;
+        id
+    }
+
+    /// Removes a node that has no children. One that is `forgiven` stops counting as a recording.
+    pub(super) fn remove(&mut self, id: NodeId, forgiven: bool) {
+        let node = self.all.remove(id);
+        if let Some(parent) = node.parent {
+            self[parent].children -= 1;
+        }
+        self.driver_bytes -= node.driver_bytes();
+        if let Some(branch) = self.branches.get_mut(&(node.parent, node.key)) {
+            branch.nodes.retain(|&mut other| other != id);
+            branch.recordings -= usize::from(forgiven);
+        }
+        self.branches.retain(|&(parent, _), branch| parent != Some(id) && branch.recordings > 0);
+    }
+}
+
+impl Index<NodeId> for Nodes {
+    type Output = Node;
+
+    #[inline]
+    fn index(&self, id: NodeId) -> &Node {
+        &self.all[id]
+    }
+}
+
+impl IndexMut<NodeId> for Nodes {
+    #[inline]
+    fn index_mut(&mut self, id: NodeId) -> &mut Node {
+        &mut self.all[id]
+    }
+}

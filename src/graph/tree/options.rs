@@ -1,0 +1,131 @@
+//! A tree's limits, and its account of what it has done.
+
+/// How to build a [`GraphTree`](crate::GraphTree).
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct TreeOptions {
+    pub(super) name: Option<String>,
+    pub(super) max_graphs: usize,
+    pub(super) max_bytes: u64,
+    pub(super) max_rerecordings: usize,
+    pub(super) max_path: usize,
+    pub(super) stacks: bool,
+}
+
+impl Default for TreeOptions {
+    fn default() -> Self {
+        Self {
+            name: None,
+            max_graphs: 1024,
+            max_bytes: u64::MAX,
+            max_rerecordings: 8,
+            max_path: 256,
+            stacks: true,
+        }
+    }
+}
+
+impl TreeOptions {
+    /// What reports call the tree's pool; a number by default.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// The most graphs to keep; 1,024 by default. The least recently used is evicted.
+    pub fn max_graphs(self, max_graphs: usize) -> Self {
+        Self { max_graphs, ..self }
+    }
+
+    /// The most that [`TreeStats::bytes`] may be between calls; no limit by default. The least recently
+    /// used graphs are evicted, and a key whose graph is too large by itself runs uncaptured.
+    pub fn max_bytes(self, max_bytes: u64) -> Self {
+        Self { max_bytes, ..self }
+    }
+
+    /// How often one key may be recorded again at one point of the tree; 8 by default. After that, the
+    /// calls there that match no graph run uncaptured.
+    pub fn max_rerecordings(self, max_rerecordings: usize) -> Self {
+        Self { max_rerecordings, ..self }
+    }
+
+    /// The most calls in one path; 256 by default. Later ones run uncaptured until the path ends.
+    pub fn max_path(self, max_path: usize) -> Self {
+        Self { max_path, ..self }
+    }
+
+    /// As [`CaptureOptions::stacks`](crate::CaptureOptions::stacks), for warm-ups and recordings.
+    pub fn stacks(self, stacks: bool) -> Self {
+        Self { stacks, ..self }
+    }
+}
+
+/// What a [`GraphTree`](crate::GraphTree) holds, and how often it has done each thing and why.
+///
+/// Each call that succeeds is one warm-up, one recording, one replay, or uncaptured for one reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TreeStats {
+    /// How many graphs it holds.
+    pub graphs: u64,
+    /// The pool's memory that those graphs touch, and an estimate of the driver's for them.
+    pub bytes: u64,
+    /// Calls that ran the closure inside the pool.
+    pub warm_ups: u64,
+    /// Calls that captured the closure, and replayed it once.
+    pub recordings: u64,
+    /// Calls that only replayed.
+    pub replays: u64,
+    /// Warm-ups and recordings that first had to change which outputs the pool holds.
+    pub restores: u64,
+    /// Recordings made because an input had moved or changed size.
+    pub rerecorded_for_input: u64,
+    /// Recordings made because an output had outlived what the key's graphs allow.
+    pub rerecorded_for_output: u64,
+    /// Graphs evicted to keep to [`TreeOptions::max_graphs`].
+    pub evicted_for_graphs: u64,
+    /// Graphs evicted to keep to [`TreeOptions::max_bytes`].
+    pub evicted_for_bytes: u64,
+    /// Graphs dropped because they, or one before them, had lost a static input.
+    pub dropped_for_input: u64,
+    /// Calls that ran uncaptured because they write to an input that would be copied.
+    pub uncaptured_for_write: u64,
+    /// Calls that ran uncaptured because of [`TreeOptions::max_rerecordings`].
+    pub uncaptured_for_rerecording: u64,
+    /// Calls that ran uncaptured because of [`TreeOptions::max_path`].
+    pub uncaptured_for_path: u64,
+    /// Calls that ran uncaptured because no eviction could make room.
+    pub uncaptured_for_budget: u64,
+}
+
+/// Why a call runs uncaptured.
+#[derive(Clone, Copy)]
+pub(super) enum Fallback {
+    Write,
+    Rerecording,
+    Path,
+    Budget,
+}
+
+impl Fallback {
+    pub(super) fn counter(self, stats: &mut TreeStats) -> &mut u64 {
+        match self {
+            Self::Write => &mut stats.uncaptured_for_write,
+            Self::Rerecording => &mut stats.uncaptured_for_rerecording,
+            Self::Path => &mut stats.uncaptured_for_path,
+            Self::Budget => &mut stats.uncaptured_for_budget,
+        }
+    }
+
+    pub(super) fn explanation(self) -> &'static str {
+        match self {
+            Self::Write => "it writes to an input that is neither fixed nor an output of this step",
+            Self::Rerecording => {
+                "it has been recorded too often; do its fixed inputs keep changing?"
+            }
+            Self::Path => {
+                "too many calls have gone by with outputs held; call `step` between iterations"
+            }
+            Self::Budget => "its graph does not fit the tree's budget",
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The calls that a tree has made since it was last at its root.
+
+use super::NodeId;
+use crate::pool::{BlockId, Inspector};
+
+/// No call of a path overwrites a block of the path that is still in use, so all of those are intact.
+#[derive(Default)]
+pub(super) struct Path {
+    pub position: Position,
+    /// Every block that its calls have added, in order. An index means the same on every pass through a
+    /// node. Since these are weak, they are also the checkpoint to restore before the next recording.
+    pub blocks: Vec<BlockId>,
+    pub calls: usize,
+    /// The number of its first run.
+    first_run: u64,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Position {
+    #[default]
+    Root,
+    After(NodeId),
+    /// After a warm-up, or a graph that has since gone. Only warm-ups can follow.
+    OffTree,
+}
+
+impl Path {
+    pub(super) fn end(&mut self) {
+        self.blocks.clear();
+        (self.position, self.calls) = (Position::Root, 0);
+    }
+
+    /// Adds the blocks of one call.
+    #[inline]
+    pub(super) fn extend(&mut self, run: u64, blocks: impl Iterator<Item = BlockId>) {
+        if self.blocks.is_empty() {
+            self.first_run = run;
+        }
+        self.blocks.extend(blocks);
+        self.calls += 1;
+    }
+
+    #[inline]
+    pub(super) fn is_dead(&self, pool: &mut Inspector) -> bool {
+        self.blocks.iter().rev().all(|&block| pool.owners(block) == 0)
+    }
+
+    /// Whether `block`, an owned block of the pool, is one of the path's.
+    #[inline]
+    pub(super) fn has(&self, block: BlockId, pool: &Inspector) -> bool {
+        !self.blocks.is_empty() && pool.run(block) >= self.first_run
+    }
+}

@@ -1,0 +1,172 @@
+//! Trees: fixed, copied and written inputs.
+
+use graphpool::{Buffer, Error, Input, TreeOptions};
+
+use crate::rig::*;
+use crate::trees::*;
+
+/// Doubles its input in place, and adds one.
+fn update<'a>(rig: &'a Rig, tree: &mut Tree, x: Input<'a>) {
+    tree.run("update", &rig.stream, [x.written()], |x| {
+        rig.mix(&x[0], 2, &rig.filled(1, 1)).map(|()| vec![])
+    })
+    .unwrap();
+}
+
+suite! {
+    fn a_copied_input_can_move_and_a_fixed_one_is_recorded_again(rig: &Rig) {
+        let (mut tree, inputs) = (Tree::new(&rig.alloc), [1, 2].map(|byte| rig.filled(KIB, byte)));
+        for index in [0, 0, 0, 1, 1, 0] {
+            assert_holds(&next(rig, &mut tree, "copied", &inputs[index]), &rig.stream, index as u8 + 2);
+            assert_holds(&next(rig, &mut tree, "fixed", Input::fixed(&inputs[index])), &rig.stream, index as u8 + 2);
+        }
+        assert_eq!((shape(&tree), tree.stats().rerecorded_for_input), ("copied|fixed|fixed".into(), 1));
+    }
+
+    fn an_input_of_another_size_gets_another_graph(rig: &Rig) {
+        let mut tree = Tree::new(&rig.alloc);
+        for size in [KIB, KIB, 2 * KIB, 0, KIB, 2 * KIB, 0] {
+            let output = next(rig, &mut tree, "f", rig.filled(size, 1));
+            assert_eq!(output.read::<u8>(&rig.stream).unwrap(), vec![2; size]);
+        }
+        assert_eq!((tree.stats().recordings, tree.stats().replays), (3, 3));
+    }
+
+    fn an_outside_buffer_in_place_of_an_output_makes_a_sibling(rig: &Rig) {
+        let (mut tree, outside) = (Tree::new(&rig.alloc), rig.filled(KIB, 7));
+        for from_outside in [false, true] {
+            thrice(&mut tree, |tree, _| {
+                let a = next(rig, tree, "a", rig.filled(KIB, 1));
+                let b = next(rig, tree, "b", if from_outside { &outside } else { &a });
+                assert_holds(&b, &rig.stream, if from_outside { 8 } else { 3 });
+            });
+        }
+        assert_eq!((shape(&tree), tree.stats().restores), ("a|  b|  b".into(), 1));
+    }
+
+    fn a_fixed_input_needs_no_alignment(rig: &Rig) {
+        let (mut tree, whole) = (Tree::new(&rig.alloc), rig.filled(KIB, 0));
+        let odd = whole.view(3..10).unwrap();
+        thrice(&mut tree, |tree, round| {
+            odd.fill(&rig.stream, round).unwrap();
+            assert_holds(&next(rig, tree, "f", Input::fixed(&odd)), &rig.stream, round + 1);
+        });
+        assert_eq!(tree.stats().replays, 1);
+    }
+
+    fn a_result_that_aliases_an_input_or_a_constant_is_that_very_storage(rig: &Rig) {
+        let (weights, constant) = (rig.filled(KIB, 1), rig.filled(KIB, 2));
+        let mut tree = Tree::new(&rig.alloc);
+        thrice(&mut tree, |tree, round| {
+            let copied = rig.filled(KIB, round).view(16..KIB).unwrap();
+            let results = tree.run("f", &rig.stream, [Input::fixed(&weights), (&copied).into()], |x| {
+                Ok(vec![x[0].clone(), constant.view(8..16)?, x[1].view(8..16)?, x[1].clone()])
+            }).unwrap();
+            for (result, (source, offset)) in results.iter().zip([(&weights, 0), (&constant, 8), (&copied, 8), (&copied, 0)]) {
+                assert!(result.shares_block(source) && result.address() == source.address() + offset);
+            }
+            assert_eq!(tree.pool_stats().live_blocks, 0);
+        });
+        assert_eq!(tree.stats().replays, 1);
+    }
+
+    fn a_write_to_a_copied_input_runs_uncaptured_with_one_warning(rig: &Rig) {
+        let (mut tree, x) = (Tree::new(&rig.alloc), rig.filled(KIB, 0));
+        assert_eq!(warnings(|| thrice(&mut tree, |tree, _| update(rig, tree, (&x).into()))), 1);
+        assert_holds(&x, &rig.stream, 7);
+        assert_eq!((tree.stats().uncaptured_for_write, tree.stats().graphs), (3, 0));
+    }
+
+    fn a_write_to_an_input_in_place_is_captured(rig: &Rig) {
+        let (mut tree, fixed) = (Tree::new(&rig.alloc), rig.filled(KIB, 0));
+        thrice(&mut tree, |tree, _| {
+            let output = next(rig, tree, "a", rig.filled(KIB, 1));
+            update(rig, tree, (&output).into());
+            update(rig, tree, Input::fixed(&fixed));
+            assert_holds(&output, &rig.stream, 5);
+        });
+        assert_holds(&fixed, &rig.stream, 7);
+        assert_eq!(tree.stats().replays, 3);
+
+        let (_output, outside) = (next(rig, &mut tree, "a", rig.filled(KIB, 1)), rig.filled(KIB, 1));
+        update(rig, &mut tree, (&outside).into());
+        assert_holds(&outside, &rig.stream, 3);
+        assert_eq!(tree.stats().uncaptured_for_write, 1);
+    }
+
+    fn a_copy_is_not_made_of_what_the_call_writes_to(rig: &Rig) {
+        let (mut tree, x) = (Tree::new(&rig.alloc), rig.filled(KIB, 0));
+        thrice(&mut tree, |tree, round| {
+            let results = tree.run("f", &rig.stream, [Input::fixed(&x).written(), (&x).into()], |x| {
+                rig.mix(&x[0], 1, &rig.filled(1, 1))?;
+                Ok(vec![successor(rig, &x[1])?])
+            }).unwrap();
+            assert_holds(&results[0], &rig.stream, round + 2);
+        });
+    }
+
+    fn the_last_steps_outputs_can_be_the_next_ones_inputs(rig: &Rig) {
+        let mut tree = Tree::new(&rig.alloc);
+        let mut state = vec![rig.filled(KIB, 0), rig.filled(KIB, 100)];
+        for _ in 0..10 {
+            tree.step();
+            // Each result lies where the other input is copied to.
+            state = tree.run("swap", &rig.stream, state, |x| {
+                let [a, b] = [successor(rig, &x[0])?, successor(rig, &x[1])?];
+                drop(x);
+                let (low, high) = (rig.copy_on(&rig.stream, &a), rig.copy_on(&rig.stream, &b));
+                Ok(vec![high, low])
+            }).unwrap();
+        }
+        assert_holds(&state[0], &rig.stream, 10);
+        assert_holds(&state[1], &rig.stream, 110);
+        assert_eq!(tree.stats().replays, 8);
+    }
+
+    fn past_the_limit_a_moved_input_runs_uncaptured_with_one_warning(rig: &Rig) {
+        let mut tree = Tree::with_options(&rig.alloc, TreeOptions::default().max_rerecordings(0));
+        let inputs = [0, 1, 2].map(|byte| rig.filled(KIB, byte));
+        let calls = || for index in [0, 0, 1, 2, 0, 1] {
+            assert_holds(&next(rig, &mut tree, "f", Input::fixed(&inputs[index])), &rig.stream, index as u8 + 1);
+        };
+        assert_eq!(warnings(calls), 1);
+        assert_eq!((tree.stats().uncaptured_for_rerecording, tree.stats().replays), (3, 1));
+    }
+
+    fn graphs_go_when_a_static_input_loses_its_last_owner(rig: &Rig) {
+        for declared in [true, false] {
+            let (mut tree, weights, x) = (Tree::new(&rig.alloc), rig.filled(8 * MIB, 1), rig.filled(KIB, 1));
+            thrice(&mut tree, |tree, _| {
+                let a = next(rig, tree, "a", &x);
+                let inputs = declared.then(|| Input::fixed(&weights));
+                let b = tree.run("b", &rig.stream, inputs, |_| Ok(vec![successor(rig, &weights.view(0..KIB)?)?])).unwrap();
+                next(rig, tree, "c", &b[0]);
+                drop(a);
+            });
+            drop(weights);
+            tree.step();
+            assert_eq!((shape(&tree), tree.stats().dropped_for_input), ("a".into(), 2));
+            assert_eq!(rig.trimmed(), 4 * MIB);
+        }
+    }
+
+    fn a_frozen_tree_replays_or_refuses(rig: &Rig) {
+        let (mut tree, [weights, other]) = (Tree::new(&rig.alloc), [1, 2].map(|byte| rig.filled(KIB, byte)));
+        thrice(&mut tree, |tree, _| drop(next(rig, tree, "f", Input::fixed(&weights))));
+        tree.set_frozen(true);
+        let before = tree.stats();
+        for (key, input) in [("g", Input::fixed(&weights)), ("f", Input::fixed(&other)), ("f", Input::from(&other).written())] {
+            let refused = tree.run(key, &rig.stream, [input], |_| -> graphpool::Result<Vec<Buffer>> { panic!("it must not run") });
+            assert!(matches!(refused, Err(Error::NoGraph { .. })));
+        }
+        assert_eq!(tree.stats(), before);
+        assert_holds(&next(rig, &mut tree, "f", Input::fixed(&weights)), &rig.stream, 2);
+
+        drop(weights);
+        tree.step();
+        assert_eq!(tree.stats().graphs, 1);
+        tree.set_frozen(false);
+        assert_holds(&next(rig, &mut tree, "f", Input::fixed(&other)), &rig.stream, 3);
+        assert_eq!((tree.stats().graphs, tree.stats().dropped_for_input), (1, 1));
+    }
+}
