@@ -29,7 +29,11 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let fill = |outputs: Vec<Buffer>| {
         outputs.iter().try_for_each(|output| output.fill(&stream, 1)).map(|()| outputs)
     };
-    let (inputs, copies) = (allocate()?, allocate()?);
+    let inputs = allocate()?;
+    // In a mapping of their own, as a pool's blocks are.
+    let elsewhere = Allocator::new(&device);
+    let copies =
+        (0..COUNT).map(|_| elsewhere.allocate(BYTES, &stream)).collect::<Result<Vec<_>>>()?;
 
     // The same graph, with no allocator in the way.
     theirs.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;

@@ -38,4 +38,6 @@ pub use snapshot::{
 #[cfg(doctest)]
 #[doc = include_str!("../docs/allocation.md")]
 #[doc = include_str!("../docs/capture.md")]
+#[doc = include_str!("../docs/outputs.md")]
+#[doc = include_str!("../docs/trees.md")]
 struct Manual;

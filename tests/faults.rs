@@ -1,10 +1,12 @@
 //! Fails the first device call, then the second, and so on, until a run meets no fault.
 
-use graphpool::{Allocator, Backing, CaptureMode, Device, HostOptions, Result, Stream};
+use graphpool::{
+    Allocator, Backing, CaptureMode, Device, GraphTree, HostOptions, Result, Stream, TreeOptions,
+};
 
 const MIB: usize = 1 << 20;
 
-/// Growth in chunks, pending frees, a forked capture, replays on two streams, the retry, and a trim.
+/// Growth in chunks, pending frees, a forked capture, replays on two streams, the retry, a trim, and a tree.
 fn scenario(alloc: &Allocator, [main, side]: &[Stream; 2]) -> Result<()> {
     let (pool, input) = (alloc.private_pool(), alloc.allocate(64, main)?);
     input.fill(main, 7)?;
@@ -26,6 +28,18 @@ fn scenario(alloc: &Allocator, [main, side]: &[Stream; 2]) -> Result<()> {
     alloc.allocate(50 * MIB, side)?;
     alloc.trim()?;
     assert_eq!(output.read::<u8>(side)?, [7; 64]);
+
+    let mut tree = GraphTree::with_options(alloc, TreeOptions::default().max_graphs(1));
+    let mut state = alloc.copy_out(&output, main)?;
+    for key in [0, 0, 0, 1, 1, 1] {
+        tree.step();
+        let mut results = tree.run(key, main, [state], |x| {
+            let next = alloc.allocate(64, main)?;
+            next.copy_from(main, &x[0]).map(|()| vec![next])
+        })?;
+        state = results.remove(0);
+    }
+    assert_eq!(state.read::<u8>(main)?, [7; 64]);
 
     main.begin_capture(CaptureMode::Global)?;
     let attached =

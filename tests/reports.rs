@@ -67,3 +67,21 @@ fn running_out_of_memory() {
     help: ask for less, or drop buffers or graphs, or raise the limit
     "#);
 }
+
+#[test]
+fn an_overwritten_output() {
+    let (alloc, stream, _filters) = set_up();
+    let mut set =
+        graphpool::GraphSet::new(alloc.private_pool_with(PoolOptions::default().name("decode")));
+    for batch in [8, 4] {
+        set.capture(batch, &stream, |_| alloc.allocate(batch << 20, &stream)).unwrap();
+    }
+    let logits = set.replay(&8, &stream).unwrap();
+    set.replay(&4, &stream).unwrap();
+    insta::assert_snapshot!(logits.address_on(&stream).unwrap_err(), @r#"
+    the output has been overwritten
+      8.0 MiB in pool "decode", allocated at tests/reports.rs:…
+      written by run 1, and overwritten by run 2, a replay of graph "4"
+    help: use it before that run, or keep a copy with `Allocator::copy_out`
+    "#);
+}

@@ -50,6 +50,12 @@ pub(crate) enum CaptureStatus {
     Implicit,
 }
 
+/// A copy from one part of the device to another.
+pub(crate) struct Transfer {
+    pub to: Range<u64>,
+    pub from: u64,
+}
+
 /// What does not change about a device.
 pub(super) struct Properties {
     pub name: String,
@@ -77,7 +83,7 @@ pub(super) trait Backend: Any + Send + Sync {
     fn synchronize_stream(&self, stream: RawStream) -> DeviceResult<()>;
 
     fn fill(&self, stream: RawStream, to: Range<u64>, byte: u8) -> DeviceResult<()>;
-    fn copy(&self, stream: RawStream, to: Range<u64>, from: u64) -> DeviceResult<()>;
+    fn copy(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.

@@ -25,7 +25,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, RwLock};
 
 use backend::{Backend, Properties, RawEvent};
-pub(crate) use backend::{CaptureId, CaptureStatus};
+pub(crate) use backend::{CaptureId, CaptureStatus, Transfer};
 pub(crate) use capture::OwnCapture;
 pub use capture::{CaptureMode, RawGraph};
 pub(crate) use error::DeviceResult;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::backend::{CaptureStatus, RawStream};
+use super::backend::{CaptureStatus, RawStream, Transfer};
 use super::garbage::Garbage;
 use super::{Device, DeviceResult, Fence};
 use crate::{Error, Result};
@@ -156,8 +156,13 @@ impl Stream {
         self.device().backend().fill(self.raw(), to, byte)
     }
 
-    pub(crate) fn copy(&self, to: Range<u64>, from: u64) -> DeviceResult<()> {
-        self.device().backend().copy(self.raw(), to, from)
+    #[inline]
+    pub(crate) fn copy(&self, transfers: &[Transfer]) -> DeviceResult<()> {
+        if transfers.is_empty() {
+            Ok(())
+        } else {
+            self.device().backend().copy(self.raw(), transfers)
+        }
     }
 
     pub(crate) fn upload(&self, to: u64, from: &[u8]) -> DeviceResult<()> {

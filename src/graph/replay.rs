@@ -17,7 +17,7 @@ impl Graph {
     /// since. It writes this graph's outputs, and any other output that it overwrites becomes an error
     /// to use. If an output that the graph itself reads is unwritten or overwritten, nothing runs.
     pub fn replay(&self, stream: &Stream) -> Result<()> {
-        self.0.replay(stream, || Ok(()), |_, _| ())
+        self.0.replay(stream, &[], |_, _| ())
     }
 
     /// What reports call this graph.

@@ -4,6 +4,7 @@
 //! linked by index. Every operation but a failing search takes constant time.
 
 mod bins;
+mod placeholders;
 #[cfg(test)]
 mod tests;
 
@@ -32,6 +33,11 @@ impl NodeId {
     #[inline]
     pub(crate) fn index(self) -> usize {
         self.0 as usize
+    }
+
+    #[inline]
+    pub(crate) fn from_index(index: usize) -> Self {
+        Self(index as u32)
     }
 }
 
@@ -160,16 +166,6 @@ impl Heap {
             .filter(move |&id| self.nodes[id].len >= len)
     }
 
-    /// The used spans, each region's in order of address.
-    pub(crate) fn used_spans(&self) -> impl Iterator<Item = NodeId> {
-        let is_first = |(_, node): &(u32, &Node)| node.below == NodeId::NONE && node.len > 0;
-        let above =
-            |&id: &NodeId| Some(self.nodes[id].above).filter(|&above| above != NodeId::NONE);
-        ((0..).zip(&self.nodes.all).filter(is_first))
-            .flat_map(move |(first, _)| std::iter::successors(Some(NodeId(first)), above))
-            .filter(|&id| !self.nodes[id].free)
-    }
-
     /// A free span of at least `len` bytes, if there is any.
     ///
     /// The request's own bin comes first, though not all of its spans fit: otherwise a tensor would
@@ -246,43 +242,6 @@ impl Heap {
         let node = &mut self.nodes[low];
         (node.len, node.above) = (node.len + len, above);
         self.nodes.remove(high);
-    }
-
-    /// A used span of no bytes, in no region. [`remove_region`](Self::remove_region) ends it.
-    #[inline]
-    pub(crate) fn placeholder(&mut self) -> NodeId {
-        self.add_region(0..0)
-    }
-
-    /// Frees the span of `id`, which becomes a placeholder and so keeps its index.
-    #[inline]
-    pub(crate) fn detach(&mut self, id: NodeId) {
-        let heir = self.placeholder();
-        self.hand_over(id, heir);
-        self.free(heir);
-    }
-
-    /// Gives the span of the used node `from` to the placeholder `to`, and ends `from`.
-    #[inline]
-    pub(crate) fn attach(&mut self, to: NodeId, from: NodeId) {
-        self.hand_over(from, to);
-        self.nodes.remove(from);
-    }
-
-    #[inline]
-    fn hand_over(&mut self, from: NodeId, to: NodeId) {
-        let node =
-            std::mem::replace(&mut self.nodes[from], Node::used(0, 0, NodeId::NONE, NodeId::NONE));
-        debug_assert!(!node.free && self.nodes[to].len == 0);
-        self.nodes[to] = node;
-        self.nodes[node.below].above = to;
-        self.nodes[node.above].below = to;
-    }
-
-    /// The span just above `id` in its region, if it is free.
-    #[inline]
-    pub(crate) fn free_above(&self, id: NodeId) -> Option<NodeId> {
-        Some(self.nodes[id].above).filter(|&above| self.nodes[above].free)
     }
 
     /// The span just below `id` in its region.

@@ -54,17 +54,16 @@ fn adjacent_regions_never_merge() {
 }
 
 #[test]
-fn a_detached_node_keeps_its_name_and_can_take_a_span_again() {
+fn attaching_stops_at_the_first_span_that_is_not_free() {
     let mut heap = heap_of(0..4 * ALIGN);
-    let [low, middle] = [(); 2].map(|()| heap.allocate(ALIGN).unwrap());
-    heap.detach(middle);
-    let rest = heap.free_above(low).unwrap();
-    assert_eq!(heap.span(rest), ALIGN..4 * ALIGN);
-
-    let taken = heap.allocate_at(rest, 2 * ALIGN..3 * ALIGN);
-    assert_ne!(taken, middle);
-    heap.attach(middle, taken);
-    assert_eq!((heap.span(middle), heap.free_beside(middle)), (2 * ALIGN..3 * ALIGN, [ALIGN; 2]));
+    let ids = [(); 3].map(|()| heap.allocate(ALIGN).unwrap());
+    let spans = ids.map(|id| (id, heap.span(id)));
+    heap.detach(ids.into_iter());
+    let whole = heap.find(4 * ALIGN).unwrap();
+    let intruder = heap.allocate_at(whole, ALIGN..2 * ALIGN);
+    assert!(!ids.contains(&intruder));
+    assert_eq!(heap.attach(spans.into_iter()), 1);
+    assert_eq!((heap.span(ids[0]), heap.free_beside(intruder)), (0..ALIGN, [0, 2 * ALIGN]));
 }
 
 proptest! {
@@ -101,7 +100,16 @@ proptest! {
             spans.sort_by_key(|span| span.start);
             prop_assert_eq!(spans, free.iter().cloned().collect::<Vec<_>>());
             used.sort_by_key(|&id| heap.span(id).start);
-            prop_assert_eq!(&heap.used_spans().collect::<Vec<_>>(), &used);
+            let mut visited = Vec::new();
+            heap.for_each_used(|id| visited.push(id));
+            prop_assert_eq!(&visited, &used);
+
+            // Detaching any of them and attaching them again must leave everything as it was.
+            let some = used.iter().filter(|id| !(id.index() + units as usize).is_multiple_of(3));
+            let some: Vec<_> = some.map(|&id| (id, heap.span(id))).collect();
+            heap.detach(some.iter().map(|(id, _)| *id));
+            prop_assert_eq!(heap.attach(some.iter().cloned()), some.len());
+            prop_assert!(some.iter().all(|(id, span)| heap.span(*id) == *span));
         }
     }
 }

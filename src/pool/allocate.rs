@@ -161,7 +161,7 @@ impl Core {
             let Some(node) = lane.arenas[arena].heap.allocate(order.request.len()) else {
                 continue;
             };
-            let (slot, home) = (Slot { arena, node }, lane.home.clone());
+            let (slot, home) = (Slot::new(arena, node), lane.home.clone());
             drop(lane);
             let idle = Fences::idle(home.as_slice(), Patience::Endless);
             let Some(mut lane) = lender.lock() else { continue };

@@ -123,19 +123,18 @@ impl Branches {
             let wanted = free.start..free.start + len;
             let within = |span: &Range<u64>| span.start.max(free.start)..span.end.min(free.end);
             if let Some(span) = self.off_limits.overlapping(&wanted).next() {
-                self.parked_for_good
-                    .push(Slot { arena, node: heap.allocate_at(node, within(span)) });
+                self.parked_for_good.push(Slot::new(arena, heap.allocate_at(node, within(span))));
                 continue;
             }
             let too_soon =
                 |(_, release): &(_, &usize)| !self.releases[**release].precedes(branch, &now);
             let Some((span, &release)) = self.freed.overlapping(&wanted).find(too_soon) else {
                 self.freed.remove(wanted.clone());
-                return Some(Slot { arena, node: heap.allocate_at(node, wanted) });
+                return Some(Slot::new(arena, heap.allocate_at(node, wanted)));
             };
             let span = within(span);
             let queue = self.parked.entry(self.releases[release].users.clone()).or_default();
-            queue.insert((release, span.start), Slot { arena, node: heap.allocate_at(node, span) });
+            queue.insert((release, span.start), Slot::new(arena, heap.allocate_at(node, span)));
         }
     }
 
@@ -150,7 +149,7 @@ impl Branches {
                 && self.releases[first.key().0].precedes(branch, now)
             {
                 let slot = first.remove();
-                arenas[slot.arena].heap.free(slot.node);
+                arenas[slot.arena()].heap.free(slot.node());
             }
             !queue.is_empty()
         });

@@ -8,6 +8,7 @@ use bytemuck::Pod;
 use super::allocate::Taken;
 use super::free::disown;
 use super::lane::{BlockId, BlockRef, LaneRef};
+use crate::device::Transfer;
 use crate::{Error, Result, Stream};
 
 /// A shared owner of one block of device memory, or of a [`view`](Self::view) of one. The block is
@@ -133,7 +134,8 @@ impl Buffer {
     pub fn copy_from(&self, stream: &Stream, source: &Buffer) -> Result<()> {
         self.check_len(source.len)?;
         let from = source.address_on(stream)?;
-        self.span_on(stream)?.map_or(Ok(()), |span| Ok(stream.copy(span, from)?))
+        self.span_on(stream)?
+            .map_or(Ok(()), |span| Ok(stream.copy(&[Transfer { to: span, from }])?))
     }
 
     /// Waits for `stream`, and copies in `values`, which must be as long. This cannot be captured.

@@ -23,7 +23,7 @@ impl Pool {
     pub fn checkpoint(&self) -> Result<Checkpoint> {
         let lane = self.lane();
         lane.refuse_recording()?;
-        let mut blocks = Vec::with_capacity(lane.addresses.len());
+        let mut blocks = Vec::with_capacity(self.stats().live_blocks as usize);
         lane.for_each_live(|slot, block| blocks.push(BlockId { slot, serial: block.serial }));
         Ok(Checkpoint { lane: lane.this, blocks })
     }
@@ -71,7 +71,7 @@ impl Pool {
                 promoted.push((block.address, id.slot));
             }
         }
-        let mut demoted = Vec::with_capacity(lane.addresses.len());
+        let mut demoted = Vec::with_capacity(self.stats().live_blocks as usize);
         lane.for_each_live(|slot, block| {
             if !wanted[slot.index()] && can_be_transient(block) {
                 demoted.push((block.address, slot));
@@ -95,7 +95,7 @@ type Moved = [(u64, Slot)];
 
 /// A transient block has no address to be freed by, and is only safe if each use is checked.
 fn can_be_transient(block: &Block) -> bool {
-    block.is_checked() && !block.raw
+    block.checked && !block.raw
 }
 
 impl Lane {
@@ -110,43 +110,36 @@ impl Lane {
         self.account_for(&demoted, &[]);
     }
 
-    /// Goes through the heaps and not the index of addresses: in that order a restore has next to
-    /// nothing to sort, and each span that it frees merges with the last.
-    fn for_each_live(&self, mut visit: impl FnMut(Slot, &Block)) {
+    /// In order of address, so that a restore has next to nothing to sort.
+    #[inline]
+    pub(super) fn for_each_live(&self, mut visit: impl FnMut(Slot, &Block)) {
         for (index, arena) in self.arenas.iter().enumerate() {
-            let slots = arena.heap.used_spans().map(|node| Slot { arena: index, node });
-            slots.for_each(|slot| {
-                self.blocks.live_at(slot).into_iter().for_each(|block| visit(slot, block))
+            arena.heap.for_each_used(|node| {
+                let slot = Slot::new(index, node);
+                if let Some(block) = self.blocks.live_at(slot) {
+                    visit(slot, block);
+                }
             });
         }
     }
 
     fn detach(&mut self, blocks: &Moved) {
-        for &(_, slot) in blocks {
-            self.arenas[slot.arena].heap.detach(slot.node);
+        for run in blocks.chunk_by(|a, b| a.1.arena() == b.1.arena()) {
+            self.arenas[run[0].1.arena()].heap.detach(run.iter().map(|(_, slot)| slot.node()));
         }
     }
 
-    /// Gives `blocks` their spans back, lowest first. If one is not free, says how many were.
+    /// Gives `blocks` their spans back, once sorted. If one is not free, says how many were.
     fn attach(&mut self, blocks: &mut Moved) -> Result<(), usize> {
-        if blocks.is_empty() {
-            return Ok(());
-        }
-        blocks.sort_by_key(|&(address, _)| address);
-        // Highest first, so that the next one to look at is the last.
-        let mut free = self.arenas.each_ref().map(|arena| {
-            let mut free: Vec<_> = arena.heap.free_spans(0).collect();
-            free.sort_unstable_by_key(|&node| std::cmp::Reverse(arena.heap.span(node).start));
-            free
-        });
-        for (done, &(_, slot)) in blocks.iter().enumerate() {
-            let (heap, free) = (&mut self.arenas[slot.arena].heap, &mut free[slot.arena]);
-            let span = self.blocks[slot].span();
-            while free.pop_if(|&mut node| heap.span(node).end < span.end).is_some() {}
-            let node = free.pop_if(|&mut node| heap.span(node).start <= span.start).ok_or(done)?;
-            let taken = heap.allocate_at(node, span);
-            heap.attach(slot.node, taken);
-            free.extend(heap.free_above(slot.node));
+        blocks.sort_by_key(|&(address, slot)| (slot.arena(), address));
+        let mut done = 0;
+        for run in blocks.chunk_by(|a, b| a.1.arena() == b.1.arena()) {
+            let spans = run.iter().map(|&(_, slot)| (slot.node(), self.blocks[slot].span()));
+            let attached = self.arenas[run[0].1.arena()].heap.attach(spans);
+            done += attached;
+            if attached < run.len() {
+                return Err(done);
+            }
         }
         Ok(())
     }
@@ -167,13 +160,8 @@ impl Lane {
         };
         let (freed, allocated) = (mark(demoted, true), mark(promoted, false));
         self.account.exchanged(freed, allocated);
-        if demoted.len() == self.addresses.len() {
-            self.addresses.clear();
-        } else {
-            demoted.iter().for_each(|(address, _)| _ = self.addresses.remove(address));
-        }
-        self.addresses.extend(promoted.iter().copied());
         let graphs = self.graphs_mut();
+        graphs.index.take_if(|_| !demoted.is_empty() || !promoted.is_empty());
         graphs.transient = graphs.transient + demoted.len() - promoted.len();
     }
 }

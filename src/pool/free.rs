@@ -61,9 +61,9 @@ impl Lane {
         if block.owners > 0 || block.pins > 0 {
             return;
         }
-        (block.birth, block.run) = (None, 0);
+        (block.birth, block.run, block.checked) = (None, 0, false);
         if std::mem::take(&mut block.transient) {
-            self.arenas[slot.arena].heap.remove_region(slot.node);
+            self.arenas[slot.arena()].heap.remove_region(slot.node());
             self.graphs_mut().transient -= 1;
         } else if block.users.is_empty() {
             self.recycle(slot);

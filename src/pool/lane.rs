@@ -53,7 +53,7 @@ pub(super) struct Lane {
     /// For small blocks, then for large ones.
     pub arenas: [Arena; 2],
     pub blocks: Blocks,
-    /// The live blocks of the address layer, and in a private pool all live blocks.
+    /// The live blocks of the address layer.
     pub addresses: AHashMap<u64, Slot>,
     /// Freed blocks that other streams may still be using.
     pub waiting: Waitlist<Slot>,
@@ -66,10 +66,7 @@ pub(super) struct Lane {
 
 /// A used span of one of a lane's arenas.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Slot {
-    pub arena: usize,
-    pub node: NodeId,
-}
+pub(super) struct Slot(usize);
 
 /// A block, for as long as it has an owner or a pin.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -102,6 +99,8 @@ pub(super) struct Block {
     pub raw: bool,
     /// It is an output that has handles, but no longer its bytes: its node is a placeholder.
     pub transient: bool,
+    /// We can tell when it has been overwritten: it has a `run`, or its birth has a `writer`.
+    pub checked: bool,
     /// The one run whose result it is, or 0 if that is its graph's latest or there is no graph.
     pub run: u64,
     /// The streams, other than the lane's home, that have used it outside a capture.
@@ -154,12 +153,6 @@ impl Block {
         self.birth.as_ref()?.writer.as_ref()
     }
 
-    /// Whether we can tell when it has been overwritten.
-    #[inline]
-    pub(super) fn is_checked(&self) -> bool {
-        self.run != 0 || self.writer().is_some()
-    }
-
     #[inline]
     pub(super) fn len(&self) -> u64 {
         rounded(self.requested)
@@ -171,26 +164,26 @@ impl Block {
 }
 
 /// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users, run or birth.
-pub(super) struct Blocks(Vec<Block>);
+pub(super) struct Blocks([Vec<Block>; 2]);
 
 impl Blocks {
     pub(super) fn live(&self) -> impl Iterator<Item = &Block> {
-        self.0.iter().filter(|block| block.owners > 0 && !block.transient)
+        self.0.iter().flatten().filter(|block| block.owners > 0 && !block.transient)
     }
 
     /// The block at a used span, unless that is a gap or is pending.
     #[inline]
     pub(super) fn live_at(&self, slot: Slot) -> Option<&Block> {
-        self.0.get(slot.index()).filter(|block| block.owners > 0)
+        self.0[slot.arena()].get(slot.node().index()).filter(|block| block.owners > 0)
     }
 
-    /// One more than the highest [`Slot::index`].
+    /// More than any [`Slot::index`].
     pub(super) fn slots(&self) -> usize {
-        self.0.len()
+        2 * self.0[0].len().max(self.0[1].len())
     }
 
     pub(super) fn transient(&self) -> impl Iterator<Item = &Block> {
-        self.0.iter().filter(|block| block.transient)
+        self.0.iter().flatten().filter(|block| block.transient)
     }
 
     /// The block `id`, if it still has an owner.
@@ -206,15 +199,15 @@ impl Blocks {
 
     #[inline]
     fn make_room(&mut self, slot: Slot) -> &mut Block {
-        if slot.index() >= self.0.len() {
-            self.extend_to(slot.index());
+        if slot.node().index() >= self.0[slot.arena()].len() {
+            self.extend_to(slot);
         }
         &mut self[slot]
     }
 
     #[cold]
-    fn extend_to(&mut self, index: usize) {
-        self.0.resize_with(index + 1, || Block {
+    fn extend_to(&mut self, slot: Slot) {
+        self.0[slot.arena()].resize_with(slot.node().index() + 1, || Block {
             serial: 0,
             address: 0,
             requested: 0,
@@ -223,6 +216,7 @@ impl Blocks {
             pins: 0,
             raw: false,
             transient: false,
+            checked: false,
             run: 0,
             users: Streams::new(),
             birth: None,
@@ -232,8 +226,24 @@ impl Blocks {
 
 impl Slot {
     #[inline]
+    pub(super) fn new(arena: usize, node: NodeId) -> Self {
+        Self(2 * node.index() + arena)
+    }
+
+    #[inline]
+    pub(super) fn arena(self) -> usize {
+        self.0 % 2
+    }
+
+    #[inline]
+    pub(super) fn node(self) -> NodeId {
+        NodeId::from_index(self.0 / 2)
+    }
+
+    /// A small number that is unique in the lane.
+    #[inline]
     pub(super) fn index(self) -> usize {
-        2 * self.node.index() + self.arena
+        self.0
     }
 }
 
@@ -242,14 +252,14 @@ impl Index<Slot> for Blocks {
 
     #[inline]
     fn index(&self, slot: Slot) -> &Block {
-        &self.0[slot.index()]
+        &self.0[slot.arena()][slot.node().index()]
     }
 }
 
 impl IndexMut<Slot> for Blocks {
     #[inline]
     fn index_mut(&mut self, slot: Slot) -> &mut Block {
-        &mut self.0[slot.index()]
+        &mut self.0[slot.arena()][slot.node().index()]
     }
 }
 
@@ -274,7 +284,7 @@ impl Lane {
             home: None,
             graphs: None,
             arenas: [Arena::new(backing), Arena::new(backing)],
-            blocks: Blocks(Vec::new()),
+            blocks: Blocks(Default::default()),
             addresses: AHashMap::new(),
             waiting: Waitlist::new(),
             account: Account::open(ledger, core.ledger.clone()),
@@ -291,7 +301,7 @@ impl Lane {
     #[inline]
     pub(super) fn take(&mut self, request: Request) -> Option<Slot> {
         let arena = request.arena();
-        let slot = Slot { arena, node: self.arenas[arena].heap.allocate(request.len())? };
+        let slot = Slot::new(arena, self.arenas[arena].heap.allocate(request.len())?);
         self.commit(slot, request);
         Some(slot)
     }
@@ -299,9 +309,9 @@ impl Lane {
     /// Makes a block with one owner from the span at `slot`.
     #[inline]
     pub(super) fn commit(&mut self, slot: Slot, request: Request) {
-        let address = self.arenas[slot.arena].heap.span(slot.node).start;
+        let address = self.arenas[slot.arena()].heap.span(slot.node()).start;
         self.new_block(slot, address, request);
-        if request.raw || self.graphs.is_some() {
+        if request.raw {
             self.addresses.insert(address, slot);
         }
         self.account.allocated(request.bytes, request.len());
@@ -319,7 +329,7 @@ impl Lane {
     /// Returns the span at `slot` to its heap.
     #[inline]
     pub(super) fn vacate(&mut self, slot: Slot) {
-        self.arenas[slot.arena].heap.free(slot.node);
+        self.arenas[slot.arena()].heap.free(slot.node());
     }
 
     #[inline]

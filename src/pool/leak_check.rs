@@ -5,7 +5,7 @@ use std::panic::Location;
 
 use ahash::{AHashMap, AHashSet};
 
-use super::lane::{Block, LaneGuard, LaneRef};
+use super::lane::{Block, Lane, LaneGuard, LaneRef, Slot};
 use super::{Claim, Pool, Recorder, directory};
 use crate::history::Stack;
 use crate::snapshot::{BlockInfo, Frame, LeakReport, Stray};
@@ -15,14 +15,18 @@ impl Recorder {
     /// Accounts for blocks as outputs. A block can be claimed any number of times.
     pub(crate) fn claim(&self, claims: &[Claim]) {
         let lane = &mut *self.pool.lane();
-        let Some(graphs) = &mut lane.graphs else { return };
-        let Some(recording) = &mut graphs.recording else { return };
         for &Claim { address, block } in claims {
             let slot = match block {
                 Some(block) => Some(block.slot)
                     .filter(|&slot| block.lane == lane.this && lane.blocks[slot].owners > 0),
-                None => lane.addresses.get(&address).copied(),
+                None => lane
+                    .addresses
+                    .get(&address)
+                    .copied()
+                    .or_else(|| lane.index().get(&address).copied()),
             };
+            let Some(graphs) = &mut lane.graphs else { return };
+            let Some(recording) = &mut graphs.recording else { return };
             let Some(slot) = slot else {
                 recording.strays.push(address);
                 continue;
@@ -56,6 +60,17 @@ impl Recorder {
     }
 }
 
+impl Lane {
+    fn index(&mut self) -> &AHashMap<u64, Slot> {
+        let index = self.graphs_mut().index.take().unwrap_or_else(|| {
+            let mut index = AHashMap::new();
+            self.for_each_live(|slot, block| _ = index.insert(block.address, slot));
+            index
+        });
+        self.graphs_mut().index.insert(index)
+    }
+}
+
 /// Passes `lane` on if an output has claimed each of its live blocks.
 pub(super) fn check_claimed(mut lane: LaneGuard) -> Result<LaneGuard> {
     match lane.graphs_mut().unclaimed {
@@ -71,18 +86,16 @@ fn is_unclaimed(block: &Block) -> bool {
 impl Pool {
     /// Checks that the pool's live blocks are exactly those that start at `addresses`.
     ///
-    /// Repeats and zeros are ignored. The cost follows the number of addresses, and not the size of
-    /// this pool or any other. A mismatch is an [`Error::Leak`].
+    /// Repeats and zeros are ignored. A check that passes costs a lookup for each address, however
+    /// many blocks other pools have. A mismatch is an [`Error::Leak`].
     pub fn check_live(&self, addresses: impl IntoIterator<Item = u64>) -> Result<()> {
         let declared: AHashSet<u64> =
             addresses.into_iter().filter(|&address| address != 0).collect();
-        let lane = self.lane();
-        let strays: Vec<_> = declared
-            .iter()
-            .copied()
-            .filter(|address| !lane.addresses.contains_key(address))
-            .collect();
-        if strays.is_empty() && declared.len() == lane.addresses.len() {
+        let mut lane = self.lane();
+        let live = lane.index();
+        let strays: Vec<_> =
+            declared.iter().copied().filter(|address| !live.contains_key(address)).collect();
+        if strays.is_empty() && declared.len() == live.len() {
             return Ok(());
         }
         Err(Error::Leak(Box::new(report(lane, |block| !declared.contains(&block.address), strays))))

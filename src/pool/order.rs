@@ -9,7 +9,7 @@ use super::outputs::Inspector;
 use super::overwrites::{Provenance, Writer};
 use super::records::{Graphs, Lease};
 use super::{Pool, WeakBuffer};
-use crate::device::{BoundStream, Fence, RawGraph, Stream};
+use crate::device::{BoundStream, Fence, RawGraph, Stream, Transfer};
 use crate::{Error, Result};
 
 /// A graph, and its hold on a pool.
@@ -45,11 +45,11 @@ impl Replayer {
 
     /// Launches the graph after all work that uses the bytes it will overwrite.
     ///
-    /// `prepare` may queue writes to those bytes first. `then` is given the run's number.
+    /// `copies` into those bytes are made first. `then` is given the run's number.
     pub(crate) fn replay<T>(
         &self,
         stream: &Stream,
-        prepare: impl FnOnce() -> Result<()>,
+        copies: &[Transfer],
         then: impl FnOnce(&mut Inspector, u64) -> T,
     ) -> Result<T> {
         self.pool.allocator().device().check_stream(stream)?;
@@ -71,7 +71,7 @@ impl Replayer {
             self.inputs.iter().try_for_each(|(input, _)| lane.check_written(input, reader))?;
             lane.graphs_mut().wait_for_users(stream, &mut last_end)?;
         }
-        let launched = prepare().and_then(|()| Ok(self.raw.launch_pooled(stream)?));
+        let launched = stream.copy(copies).and_then(|()| self.raw.launch_pooled(stream));
         if stream.key().is_per_thread() {
             *last_end = stream.fence().ok();
         }
@@ -107,6 +107,7 @@ impl Replayer {
         &self.writer.name
     }
 
+    #[inline]
     pub(crate) fn pool(&self) -> &Pool {
         &self.pool
     }

@@ -74,28 +74,36 @@ impl Inspector {
         let block = &self.0.blocks[id.slot];
         Place {
             span: block.span(),
-            arena: id.slot.arena,
+            arena: id.slot.arena(),
             requested: block.requested,
             site: block.site,
         }
     }
 
-    /// A new transient block for what `run` wrote at `place`. It must be [`share`](Self::share)d.
+    /// A new transient block for what `run` wrote at `place`, with one owner that is still to be given
+    /// its [`handle`](Self::handle).
     #[inline]
     pub(crate) fn lend(&mut self, place: &Place, run: u64) -> BlockId {
         let lane = &mut *self.0;
-        let slot = Slot { arena: place.arena, node: lane.arenas[place.arena].heap.placeholder() };
+        let slot = Slot::new(place.arena, lane.arenas[place.arena].heap.placeholder());
         let request = Request { bytes: place.requested, site: place.site, raw: false };
         let block = lane.new_block(slot, place.span.start, request);
-        (block.transient, block.run, block.owners) = (true, run, 0);
+        (block.transient, block.checked, block.run) = (true, true, run);
+        let id = BlockId { slot, serial: block.serial };
         lane.graphs_mut().transient += 1;
-        lane.blocks.id(slot)
+        id
     }
 
-    /// Another handle to a block that is owned or just lent, for `len` bytes from `address`.
+    /// Another handle to an owned block, for `len` bytes from `address`.
     #[inline]
     pub(crate) fn share(&mut self, id: BlockId, address: u64, len: usize) -> Buffer {
         self.0.blocks[id.slot].owners += 1;
+        self.handle(id, address, len)
+    }
+
+    /// The handle for an owner that has been counted already.
+    #[inline]
+    pub(crate) fn handle(&self, id: BlockId, address: u64, len: usize) -> Buffer {
         Buffer::new(Some((BlockRef { lane: self.0.this, slot: id.slot }, address)), len)
     }
 }

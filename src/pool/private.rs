@@ -98,6 +98,7 @@ impl Pool {
         self.0.ledger.reset_peaks();
     }
 
+    #[inline]
     pub(super) fn lane(&self) -> LaneGuard {
         self.0.lane.lock().expect("a pool's lane stays open while it has a handle")
     }

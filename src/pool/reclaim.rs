@@ -160,7 +160,7 @@ fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceRe
     }
     let slots = if must || (spares && left > 0) { lane.withdraw(&mut left) } else { Vec::new() };
     let chunks: Vec<_> =
-        slots.iter().map(|slot| lane.arenas[slot.arena].heap.span(slot.node)).collect();
+        slots.iter().map(|slot| lane.arenas[slot.arena()].heap.span(slot.node())).collect();
     let (streams, backing, device) = (lane.last_users(), lane.backing(), lane.core.device.clone());
     drop(lane);
 
@@ -175,7 +175,7 @@ fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceRe
 
     let Some(mut lane) = this.lock() else { return Ok(()) };
     let before = lane.backed();
-    slots[..gone].iter().for_each(|slot| lane.arenas[slot.arena].released(slot.node));
+    slots[..gone].iter().for_each(|slot| lane.arenas[slot.arena()].released(slot.node()));
     slots[gone..].iter().for_each(|&slot| lane.vacate(slot));
     let released = before - lane.backed();
     *wanted = wanted.saturating_sub(released);
@@ -203,7 +203,7 @@ impl Lane {
         let (mut slots, in_use) = (Vec::new(), self.free_but_in_use());
         for (index, arena) in self.arenas.iter_mut().enumerate().rev() {
             let nodes = arena.withdraw(wanted, |chunk| in_use.overlaps(chunk));
-            slots.extend(nodes.into_iter().map(|node| Slot { arena: index, node }));
+            slots.extend(nodes.into_iter().map(|node| Slot::new(index, node)));
         }
         slots
     }

@@ -209,6 +209,8 @@ impl Lane {
         let (Some(graphs), block) = (&mut self.graphs, &mut self.blocks[slot]) else { return };
         let (Some(recording), span) = (&mut graphs.recording, block.span()) else { return };
         graphs.unclaimed += 1;
+        graphs.index.iter_mut().for_each(|index| _ = index.insert(block.address, slot));
+        block.checked = recording.kind != Kind::Attached;
         if let Some((_, run)) = &recording.warm_up {
             block.run = run.number;
             graphs.overwrites.wrote(span, run);
@@ -261,7 +263,7 @@ impl Lane {
     /// Notes that a live block has lost its last owner, if this is a private pool.
     pub(super) fn note_private_free(&mut self, slot: Slot) {
         let (Some(graphs), block) = (&mut self.graphs, &mut self.blocks[slot]) else { return };
-        self.addresses.remove(&block.address);
+        graphs.index.iter_mut().for_each(|index| _ = index.remove(&block.address));
         graphs.unclaimed -= usize::from(block.birth.as_ref().is_some_and(|birth| !birth.claimed));
         let (Some(recording), span) = (&mut graphs.recording, block.span()) else { return };
         match block.birth.as_mut().filter(|birth| birth.graph == recording.graph) {

@@ -6,7 +6,7 @@ use ahash::AHashMap;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use super::lane::{BlockRef, Lane};
+use super::lane::{BlockRef, Lane, Slot};
 use super::overwrites::Overwrites;
 use super::recorder::Recording;
 use super::waitlist::{Fences, Streams, Waitlist};
@@ -42,6 +42,8 @@ pub(super) struct Graphs {
     pub overwrites: Overwrites,
     /// How many live blocks no output has claimed. Some may be left from a capture that failed.
     pub unclaimed: usize,
+    /// Every live block by address. It is made when first needed, and a restore discards it.
+    pub index: Option<AHashMap<u64, Slot>>,
     /// How many blocks are transient.
     pub transient: usize,
     /// The pool's handles have all gone.
@@ -62,6 +64,7 @@ impl Graphs {
             readers: Streams::new(),
             overwrites: Overwrites::default(),
             unclaimed: 0,
+            index: None,
             transient: 0,
             closed: false,
             begun: 0,
@@ -102,10 +105,12 @@ impl Graphs {
 
 impl Lane {
     /// For a lane that is known to be a private pool.
+    #[inline]
     pub(super) fn graphs_mut(&mut self) -> &mut Graphs {
         self.graphs.as_mut().expect("the lane is a private pool")
     }
 
+    #[inline]
     pub(super) fn recording(&self) -> Option<&Recording> {
         self.graphs.as_ref()?.recording.as_ref()
     }

@@ -92,10 +92,10 @@ impl Lane {
         // Only a replay or a warm-up can reuse a checked output's bytes, and those that begin later
         // wait for the pool's readers.
         let block = &mut self.blocks[slot];
-        if !block.transient && (warming_up || !block.is_checked()) {
+        if !block.transient && (warming_up || !block.checked) {
             add_once(&mut block.users, stream);
         }
-        if let Some(graphs) = self.graphs.as_mut().filter(|_| block.is_checked()) {
+        if let Some(graphs) = self.graphs.as_mut().filter(|_| block.checked) {
             add_once(&mut graphs.readers, stream);
         }
     }
@@ -133,7 +133,7 @@ impl Lane {
 
         let Some(stream) = born_on else { return };
         let users = match &mut self.graphs {
-            Some(graphs) if block.is_checked() => &mut graphs.readers,
+            Some(graphs) if block.checked => &mut graphs.readers,
             _ => &mut block.users,
         };
         if !users.contains(&stream) {

@@ -236,8 +236,10 @@ impl Model<'_> {
 
         if let Some(host) = self.rig.device.host_control() {
             assert!(self.live.iter().all(|block| host.is_mapped(span(&block.buffer))));
-            let backed = self.rig.device.capacity() - self.rig.device.free_bytes().unwrap();
-            assert_eq!(backed, stats.reserved_bytes + self.court.stats().reserved_bytes);
+            assert_eq!(
+                host.mapped_bytes(),
+                stats.reserved_bytes + self.court.stats().reserved_bytes
+            );
         }
     }
 

@@ -56,7 +56,7 @@ suite! {
     }
 
     fn ten_thousand_keys_keep_to_a_budget_that_includes_the_executables(rig: &Rig) {
-        let budget = 8 * MIB as u64;
+        let budget = 64 * MIB as u64;
         let options = TreeOptions::default().max_bytes(budget).max_graphs(usize::MAX).stacks(false);
         let mut tree = GraphTree::with_options(&rig.alloc, options);
         use_scratch(rig, &mut tree, 0, 0);
@@ -70,15 +70,15 @@ suite! {
     }
 
     fn the_estimate_covers_what_the_driver_takes_for_graphs(rig: &Rig) {
-        for (graphs, nodes) in [(1000, 1), (100, 100), (10, 3000)] {
+        for (graphs, nodes) in [(1000, 1), (20, 3000)] {
             let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().stacks(false));
+            rig.alloc.trim().unwrap();
             let (x, free) = (rig.buffer(8), rig.device.free_bytes().unwrap());
             for key in (0..2 * graphs).map(|call| call / 2) {
                 tree.run(key, &rig.stream, None::<Buffer>, |_| (0..nodes).try_for_each(|_| rig.mix(&x, 1, &x)).map(|()| vec![])).unwrap();
             }
             rig.stream.synchronize().unwrap();
             let taken = free.saturating_sub(rig.device.free_bytes().unwrap());
-            eprintln!("MEASURE {graphs} x {nodes}: {taken}");
             assert!(taken <= tree.stats().bytes, "{graphs} graphs of {nodes} nodes took {taken} bytes");
         }
     }

@@ -201,7 +201,7 @@ suite! {
     fn every_read_gives_the_uncaptured_bytes_or_the_overwritten_error(rig: &Rig) {
         let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
         let cases = std::env::var("PROPTEST_CASES").map_or(96, |_| config.cases);
-        let limits = (prop_oneof![1..6usize, Just(1000)], 0..4usize, prop_oneof![(2100..2400u64).prop_map(|kib| kib << 10), Just(u64::MAX)]);
+        let limits = (prop_oneof![1..6usize, Just(1000)], 0..4usize, prop_oneof![(2200..3200u64).prop_map(|kib| kib << 10), Just(u64::MAX)]);
         let seen = std::cell::RefCell::new([0; 8]);
         let run = |(seed, (graphs, rerecordings, bytes), program): (u64, (usize, usize, u64), Vec<_>)| {
             let host = || Device::host(HostOptions::default().seed(seed));

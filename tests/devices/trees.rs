@@ -283,7 +283,7 @@ suite! {
             last = Some(next(rig, tree, "b", &a));
         });
         let text = tree.to_string();
-        assert!(text.starts_with("tree \"model\": graphs 2, 2.1 MiB\n"), "{text}");
+        assert!(text.starts_with("tree \"model\": graphs 2, 2.3 MiB\n"), "{text}");
         assert!(text.ends_with("\n  \"a\": writes 3.0 KiB, replays 1\n    \"b\": writes 2.0 KiB, replays 1 <- last call"), "{text}");
 
         tree.clear();

@@ -130,10 +130,14 @@ impl Backend for Cuda {
         unsafe { driver!(cuMemsetD8Async(to.start, byte, memory::len(&to), stream.cuda())) }
     }
 
-    fn copy(&self, stream: RawStream, to: Range<u64>, from: u64) -> DeviceResult<()> {
+    fn copy(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()> {
         let _context = self.enter()?;
-        // SAFETY: the handle is live.
-        unsafe { driver!(cuMemcpyDtoDAsync_v2(to.start, from, memory::len(&to), stream.cuda())) }
+        transfers.iter().try_for_each(|Transfer { to, from }| {
+            // SAFETY: the handle is live.
+            unsafe {
+                driver!(cuMemcpyDtoDAsync_v2(to.start, *from, memory::len(to), stream.cuda()))
+            }
+        })
     }
 
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {

@@ -25,6 +25,11 @@ pub(super) struct Graph {
 }
 
 impl Graph {
+    /// About what the driver takes for an executable. It shows in the free bytes, and limits nothing.
+    pub(super) fn driver_bytes(&self) -> u64 {
+        (76 << 10) + (3 << 10) * self.nodes.len() as u64
+    }
+
     /// The nodes in a random order that keeps to their dependencies.
     pub(super) fn schedule(&self, rng: &mut fastrand::Rng) -> Vec<Work> {
         let mut times: Vec<(u64, usize)> = Vec::with_capacity(self.nodes.len());

@@ -53,6 +53,11 @@ impl<'a> HostControl<'a> {
         state.failing = (state.calls, (calls.start_bound().cloned(), calls.end_bound().cloned()));
     }
 
+    /// How much memory is mapped or in segments.
+    pub fn mapped_bytes(&self) -> u64 {
+        self.0.0.lock().memory.used
+    }
+
     /// Whether every address in `span` is backed by memory.
     pub fn is_mapped(&self, span: Range<u64>) -> bool {
         self.0.0.lock().memory.is_mapped(&span)

@@ -12,7 +12,7 @@ use crate::device::{DeviceErrorKind as Kind, DeviceResult, PAGE};
 /// Every address in `mapped` is readable and writable, and only this value reaches it.
 pub(super) struct Memory {
     capacity: u64,
-    used: u64,
+    pub used: u64,
     /// By start.
     reservations: BTreeMap<u64, Reservation>,
     /// The end of each mapping, by its start.

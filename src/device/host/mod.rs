@@ -153,7 +153,9 @@ impl Backend for Host {
     }
 
     fn free_bytes(&self) -> DeviceResult<u64> {
-        Ok(self.call("free_bytes")?.memory.free_bytes())
+        let state = self.call("free_bytes")?;
+        let graphs = state.graphs.values().map(|graph| graph.driver_bytes()).sum();
+        Ok(state.memory.free_bytes().saturating_sub(graphs))
     }
 
     fn reserve(&self, len: u64) -> DeviceResult<u64> {
@@ -196,9 +198,11 @@ impl Backend for Host {
         self.submit("fill", stream, Work::Fill { to: to.clone(), byte }, &[to])
     }
 
-    fn copy(&self, stream: RawStream, to: Range<u64>, from: u64) -> DeviceResult<()> {
-        let source = from..from + (to.end - to.start);
-        self.submit("copy", stream, Work::Copy { to: to.clone(), from }, &[to, source])
+    fn copy(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()> {
+        transfers.iter().try_for_each(|&Transfer { ref to, from }| {
+            let source = from..from + (to.end - to.start);
+            self.submit("copy", stream, Work::Copy { to: to.clone(), from }, &[to.clone(), source])
+        })
     }
 
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {

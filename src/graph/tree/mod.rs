@@ -213,7 +213,7 @@ impl Tree {
     ) -> Result<Vec<Buffer>> {
         self.drop_orphans();
         let decision = match self.decide(&mut call) {
-            Ok(id) => match self.nodes[id].aliases(&call, &self.path) {
+            Ok(id) => match self.nodes[id].aliased(&call, &self.path) {
                 Some(aliases) => return self.replay(id, &call, aliases),
                 None if self.frozen => Decision::Refuse(Some(Mismatch::Input)),
                 None => {

@@ -1,10 +1,9 @@
 //! One recorded call: when it can stand in for another, and replaying it if so.
 
-use smallvec::SmallVec;
-
 use super::input::{Handle, Input, Role};
 use super::path::Path;
 use super::{Call, KeyId, NodeId};
+use crate::device::Transfer;
 use crate::pool::{Inspector, Place, Replayer};
 use crate::{Buffer, Result, WeakBuffer};
 
@@ -17,6 +16,8 @@ pub(super) struct Node {
     /// Where the graph leaves the blocks that it adds to the path.
     pub fresh: Vec<Place>,
     pub outputs: Vec<Output>,
+    /// The indices in `outputs` of those that are not views of `fresh` blocks.
+    pub aliases: Vec<usize>,
     /// The earlier outputs of the path that the graph is the first to overwrite, by index.
     pub overwrites: Vec<usize>,
     /// How many graphs have been recorded after this one.
@@ -76,7 +77,7 @@ impl Node {
                 Binding::Copied { len, .. } => role.is_copied() && len == buffer.len(),
             }
         };
-        let mut returned = self.outputs.iter().filter_map(|output| match *output {
+        let mut returned = self.aliases.iter().filter_map(|&alias| match self.outputs[alias] {
             Output::OnPath { index, .. } => path.blocks.get(index),
             _ => None,
         });
@@ -100,41 +101,48 @@ impl Node {
 
     /// The results that are not new blocks, in order. `None` if one of them has just died.
     #[inline]
-    pub(super) fn aliases(&self, call: &Call<'_>, path: &Path) -> Option<Vec<Buffer>> {
-        let alias = |output: &Output| match *output {
+    pub(super) fn aliased(&self, call: &Call<'_>, path: &Path) -> Option<Vec<Buffer>> {
+        let resolve = |&alias: &usize| match self.outputs[alias] {
             Output::OnPath { index, address, len } => {
-                let block = *path.blocks.get(index)?;
-                let mut pool = self.graph.pool().inspect();
-                Some((pool.owners(block) > 0).then(|| pool.share(block, address, len)))
+                let (block, mut pool) = (path.blocks[index], self.graph.pool().inspect());
+                (pool.owners(block) > 0).then(|| pool.share(block, address, len))
             }
             Output::Input { index, offset, len } => {
-                Some(call.inputs[index].buffer().view(offset..offset + len).ok())
+                call.inputs[index].buffer().view(offset..offset + len).ok()
             }
-            Output::Outside(ref buffer) => Some(buffer.upgrade()),
+            Output::Outside(ref buffer) => buffer.upgrade(),
         };
-        self.outputs.iter().filter_map(alias).collect()
+        if self.aliases.is_empty() {
+            Some(Vec::new())
+        } else {
+            self.aliases.iter().map(resolve).collect()
+        }
     }
 
     /// Replays the graph for a call that it admits, and adds its new blocks to `path`.
+    #[inline]
     pub(super) fn replay(
         &self,
         call: &Call<'_>,
-        aliases: Vec<Buffer>,
+        aliased: Vec<Buffer>,
         path: &mut Path,
     ) -> Result<Vec<Buffer>> {
-        let (mut aliases, first) = (aliases.into_iter(), path.blocks.len());
+        let (first, mut aliased) = (path.blocks.len(), aliased.into_iter());
         self.launch(call, |pool, run| {
-            path.extend(run, self.fresh.iter().map(|place| pool.lend(place, run)));
-            let mut results = Vec::with_capacity(self.outputs.len());
-            for output in &self.outputs {
-                match *output {
-                    Output::OnPath { index, address, len } if index >= first => {
-                        results.push(pool.share(path.blocks[index], address, len));
-                    }
-                    _ => results.extend(aliases.next()),
+            path.begin_call(run);
+            let result = |output: &Output| match *output {
+                // New blocks are numbered in order of their first appearance.
+                Output::OnPath { index, address, len } if index == path.blocks.len() => {
+                    let block = pool.lend(&self.fresh[index - first], run);
+                    path.blocks.push(block);
+                    pool.handle(block, address, len)
                 }
-            }
-            results
+                Output::OnPath { index, address, len } if index >= first => {
+                    pool.share(path.blocks[index], address, len)
+                }
+                _ => aliased.next().expect("one buffer for each alias"),
+            };
+            self.outputs.iter().map(result).collect()
         })
     }
 
@@ -146,20 +154,19 @@ impl Node {
         then: impl FnOnce(&mut Inspector, u64) -> T,
     ) -> Result<T> {
         let (stream, allocator) = (call.stream, self.graph.pool().allocator());
-        let (mut copies, mut staged) = (SmallVec::<[_; 16]>::new(), Vec::new());
+        let (mut copies, mut staged) = (Vec::new(), Vec::new());
         for ((binding, input), &role) in self.inputs.iter().zip(&call.inputs).zip(&call.roles) {
             let Binding::Copied { to, len } = *binding else { continue };
             let mut source = input.buffer();
+            copies.reserve(self.inputs.len() - copies.len());
             if role == Role::Leftover {
                 // Its bytes may be where one of these copies is going.
                 staged.push(allocator.copy_out(source, stream)?);
                 source = &staged[staged.len() - 1];
             }
             let from = allocator.address_on(source, stream)?;
-            copies.extend((len > 0).then_some((to..to + len as u64, from)));
+            copies.extend((len > 0).then_some(Transfer { to: to..to + len as u64, from }));
         }
-        let copy =
-            || Ok(copies.iter().try_for_each(|(to, from)| stream.copy(to.clone(), *from))?);
-        self.graph.replay(stream, copy, then)
+        self.graph.replay(stream, &copies, then)
     }
 }

@@ -9,8 +9,8 @@ use super::node::Node;
 use super::{KeyId, NodeId};
 
 /// The driver's own memory for an executable graph. It gives no figure, so these are upper bounds on
-/// what an H100 was seen to use.
-const BYTES_PER_GRAPH: u64 = 16 << 10;
+/// what driver 580 took on an H200: 76 to 113 KiB a graph, and about 3 KiB a kernel.
+const BYTES_PER_GRAPH: u64 = 128 << 10;
 const BYTES_PER_NODE: u64 = 4 << 10;
 
 #[derive(Default)]

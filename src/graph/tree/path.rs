@@ -30,13 +30,12 @@ impl Path {
         (self.position, self.calls) = (Position::Root, 0);
     }
 
-    /// Adds the blocks of one call.
+    /// Notes a call, whose new blocks are to be added next.
     #[inline]
-    pub(super) fn extend(&mut self, run: u64, blocks: impl Iterator<Item = BlockId>) {
-        if self.blocks.is_empty() {
+    pub(super) fn begin_call(&mut self, run: u64) {
+        if self.calls == 0 {
             self.first_run = run;
         }
-        self.blocks.extend(blocks);
         self.calls += 1;
     }
 
@@ -48,6 +47,6 @@ impl Path {
     /// Whether `block`, an owned block of the pool, is one of the path's.
     #[inline]
     pub(super) fn has(&self, block: BlockId, pool: &Inspector) -> bool {
-        !self.blocks.is_empty() && pool.run(block) >= self.first_run
+        self.calls > 0 && pool.run(block) >= self.first_run
     }
 }

@@ -33,7 +33,10 @@ impl Tree {
         let mut pool = self.pool.inspect();
         let (run, mut seen) = (pool.last_run(), AHashSet::new());
         let blocks = results.iter().filter_map(|result| pool.id(result));
-        self.path.extend(run, blocks.filter(|&block| pool.run(block) == run && seen.insert(block)));
+        self.path.begin_call(run);
+        self.path
+            .blocks
+            .extend(blocks.filter(|&block| pool.run(block) == run && seen.insert(block)));
         drop(pool);
         self.path.position = Position::OffTree;
         self.keys[call.key].warm = true;
@@ -71,6 +74,8 @@ impl Tree {
             fresh.iter().map(|&block| pool.place(block)).collect()
         };
         let overwrites = self.newly_overwritten(parent, |span| graph.0.writes().overlaps(span));
+        let is_new = |output: &Output| matches!(*output, Output::OnPath { index, .. } if index >= self.path.blocks.len());
+        let aliases = (0..outputs.len()).filter(|&index| !is_new(&outputs[index])).collect();
         let node = Node {
             key: call.key,
             parent,
@@ -78,6 +83,7 @@ impl Tree {
             inputs,
             fresh: places,
             outputs,
+            aliases,
             overwrites,
             children: 0,
             last_used: 0,
@@ -85,7 +91,8 @@ impl Tree {
         };
         node.launch(&call, |pool, run| {
             fresh.iter().for_each(|&block| pool.set_run(block, run));
-            self.path.extend(run, fresh.iter().copied());
+            self.path.begin_call(run);
+            self.path.blocks.extend(&fresh);
         })?;
         self.stats.recordings += 1;
         Ok((node, results))
