@@ -31,8 +31,9 @@ pub enum CaptureMode {
 /// graphs are safe to replay.
 pub struct RawGraph {
     device: Device,
-    /// Locked for a launch, because the driver does not synchronise access to a graph.
-    raw: Mutex<RawExecutable>,
+    raw: RawExecutable,
+    /// The driver does not synchronise access to a graph.
+    launching: Mutex<()>,
     nodes: usize,
 }
 
@@ -44,6 +45,7 @@ impl RawGraph {
     pub unsafe fn launch(&self, stream: &Stream) -> Result<()> {
         self.device.check_stream(stream)?;
         stream.refuse_capture("launch a graph")?;
+        let _one_at_a_time = self.launching.lock();
         Ok(self.launch_pooled(stream)?)
     }
 
@@ -51,15 +53,17 @@ impl RawGraph {
         self.nodes
     }
 
-    /// Launches a graph whose memory a pool is keeping, on a stream that is not capturing.
+    /// Launches a graph whose memory a pool is keeping, on a stream that is not capturing. The pool
+    /// makes one launch at a time.
+    #[inline]
     pub(crate) fn launch_pooled(&self, stream: &Stream) -> DeviceResult<()> {
-        self.device.backend().launch_graph(*self.raw.lock(), stream.raw())
+        self.device.backend().launch_graph(self.raw, stream.raw())
     }
 }
 
 impl Drop for RawGraph {
     fn drop(&mut self) {
-        self.device.discard(Garbage::Graph(*self.raw.get_mut()));
+        self.device.discard(Garbage::Graph(self.raw));
     }
 }
 
@@ -101,7 +105,7 @@ impl Stream {
     fn end_any_capture(&self) -> DeviceResult<RawGraph> {
         self.forget_origin();
         let (raw, nodes) = self.device().backend().end_capture(self.raw())?;
-        Ok(RawGraph { device: self.device().clone(), raw: Mutex::new(raw), nodes })
+        Ok(RawGraph { device: self.device().clone(), raw, launching: Mutex::default(), nodes })
     }
 
     /// Must precede the capture's end, after which the stream may take real work again.

@@ -140,11 +140,13 @@ impl Stream {
         StreamKey::of(self.raw())
     }
 
+    #[inline]
     pub(crate) fn status(&self) -> DeviceResult<CaptureStatus> {
         self.device().backend().capture_status(self.raw())
     }
 
     /// Fails, without harm to the capture, if `action` would invalidate one.
+    #[inline]
     pub(crate) fn refuse_capture(&self, action: &'static str) -> Result<()> {
         match self.status()? {
             CaptureStatus::None => Ok(()),

@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 
 use super::core::Core;
-use super::lane::{BlockRef, Request};
+use super::lane::Request;
 use super::{Backing, Buffer, Stats, directory, reclaim, routes};
 use crate::{Device, Result, Stream};
 
@@ -90,19 +90,16 @@ impl Allocator {
         copy.copy_from(stream, source).map(|()| copy)
     }
 
-    /// Like [`Buffer::address_on`], but takes no lock for one of our blocks on its own stream.
+    /// [`Buffer::address_on`] for several buffers, with no lock for those that were allocated on `stream`.
     #[inline]
-    pub(crate) fn address_on(&self, buffer: &Buffer, stream: &Stream) -> Result<u64> {
+    pub(crate) fn addresses_on(&self, stream: &Stream) -> impl Fn(&Buffer) -> Result<u64> {
         let core = self.core();
-        let is_home =
-            |block: BlockRef| directory::recent_lane_for(core.id, stream.key()) == Some(block.lane);
-        if !core.routes.any()
-            && *stream.device() == core.device
-            && buffer.block.is_some_and(is_home)
-        {
-            return Ok(buffer.address());
+        let is_plain = !core.routes.any() && *stream.device() == core.device;
+        let home = directory::recent_lane_for(core.id, stream.key()).filter(|_| is_plain);
+        move |buffer| match buffer.block {
+            Some(block) if Some(block.lane) == home => Ok(buffer.address()),
+            _ => buffer.address_on(stream),
         }
-        buffer.address_on(stream)
     }
 
     /// Gives all idle memory back to the device, and returns how many bytes that was.

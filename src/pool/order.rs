@@ -46,6 +46,7 @@ impl Replayer {
     /// Launches the graph after all work that uses the bytes it will overwrite.
     ///
     /// `copies` into those bytes are made first. `then` is given the run's number.
+    #[inline]
     pub(crate) fn replay<T>(
         &self,
         stream: &Stream,

@@ -46,6 +46,7 @@ impl Cuda {
     }
 
     /// A call may come from a thread that has no context, or another device's.
+    #[inline]
     pub(super) fn enter(&self) -> DeviceResult<Entered> {
         let mut current = null_mut();
         // SAFETY: `current` outlives the call.

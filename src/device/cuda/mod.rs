@@ -279,7 +279,7 @@ impl Backend for Cuda {
 
     fn launch_graph(&self, graph: RawExecutable, stream: RawStream) -> DeviceResult<()> {
         let _context = self.enter()?;
-        // SAFETY: the handles are live, and `RawGraph` makes one launch at a time.
+        // SAFETY: the handles are live, and a graph is launched by one thread at a time.
         unsafe { driver!(cuGraphLaunch(graph.0 as _, stream.cuda())) }
     }
 

@@ -60,6 +60,7 @@ impl Tree {
         {
             return;
         }
+        std::hint::cold_path();
         let orphans: Vec<_> = self
             .nodes
             .iter()

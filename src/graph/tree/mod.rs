@@ -4,6 +4,7 @@
 //! graphs form a tree, and a program's calls trace a *path* through it. [`Tree::decide`] is the state
 //! machine; the other files carry out what it decides.
 
+mod copies;
 mod display;
 mod evict;
 mod input;
@@ -90,7 +91,7 @@ struct Key {
 struct Call<'a> {
     key: KeyId,
     stream: &'a Stream,
-    inputs: Vec<Input<'a>>,
+    inputs: SmallVec<[Input<'a>; 32]>,
     roles: SmallVec<[Role; 32]>,
 }
 
@@ -160,8 +161,9 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
                 *self.keys.entry(key).or_insert(keys.len() - 1)
             }
         };
-        let inputs = inputs.into_iter().map(Into::into).collect();
-        self.tree.run(Call { key, stream, inputs, roles: SmallVec::new() }, body)
+        let mut call = Call { key, stream, inputs: SmallVec::new(), roles: SmallVec::new() };
+        call.inputs.extend(inputs.into_iter().map(Into::into));
+        self.tree.run(&mut call, body)
     }
 
     /// Begins a new iteration: the next call starts from the root, and may overwrite any earlier output.
@@ -206,23 +208,45 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
 const NEVER_RECORDED: &str = "the tree is frozen, and has not recorded it after these calls";
 
 impl Tree {
+    #[inline]
     fn run(
         &mut self,
-        mut call: Call<'_>,
+        call: &mut Call<'_>,
         body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
     ) -> Result<Vec<Buffer>> {
+        match self.replay_or_decide(call)? {
+            Ok(results) => Ok(results),
+            Err(decision) => {
+                let (inputs, roles) =
+                    (std::mem::take(&mut call.inputs), std::mem::take(&mut call.roles));
+                self.run_closure(decision, Call { inputs, roles, ..*call }, body)
+            }
+        }
+    }
+
+    /// The results of a replay, or else what to do with the closure.
+    fn replay_or_decide(&mut self, call: &mut Call<'_>) -> Result<Result<Vec<Buffer>, Decision>> {
         self.drop_orphans();
-        let decision = match self.decide(&mut call) {
-            Ok(id) => match self.nodes[id].aliased(&call, &self.path) {
-                Some(aliases) => return self.replay(id, &call, aliases),
-                None if self.frozen => Decision::Refuse(Some(Mismatch::Input)),
-                None => {
-                    self.stats.dropped_for_input += self.drop_with_descendants(id);
-                    return self.run(call, body);
-                }
-            },
-            Err(decision) => decision,
-        };
+        loop {
+            let id = match self.decide(call) {
+                Ok(id) => id,
+                Err(decision) => return Ok(Err(decision)),
+            };
+            match self.nodes[id].aliased(call, &self.path) {
+                Some(aliased) => return self.replay(id, call, aliased).map(Ok),
+                None if self.frozen => return Ok(Err(Decision::Refuse(Some(Mismatch::Input)))),
+                None => self.stats.dropped_for_input += self.drop_with_descendants(id),
+            }
+        }
+    }
+
+    #[cold]
+    fn run_closure(
+        &mut self,
+        decision: Decision,
+        call: Call<'_>,
+        body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
+    ) -> Result<Vec<Buffer>> {
         // The same calls must be refused whatever is decided, or a mistake would show only on the second.
         self.pool.allocator().device().check_stream(call.stream)?;
         call.stream.check_capturable()?;
@@ -254,6 +278,7 @@ impl Tree {
     }
 
     /// The node to replay, or else what to do.
+    #[inline]
     fn decide(&mut self, call: &mut Call<'_>) -> Result<NodeId, Decision> {
         let mut pool = self.pool.inspect();
         if self.path.calls > 0 && self.path.is_dead(&mut pool) {
@@ -298,6 +323,7 @@ impl Tree {
         })
     }
 
+    #[inline]
     fn replay(&mut self, id: NodeId, call: &Call<'_>, aliases: Vec<Buffer>) -> Result<Vec<Buffer>> {
         let results = self.nodes[id].replay(call, aliases, &mut self.path)?;
         self.nodes[id].replays += 1;

@@ -1,9 +1,9 @@
 //! One recorded call: when it can stand in for another, and replaying it if so.
 
+use super::copies::Copies;
 use super::input::{Handle, Input, Role};
 use super::path::Path;
 use super::{Call, KeyId, NodeId};
-use crate::device::Transfer;
 use crate::pool::{Inspector, Place, Replayer};
 use crate::{Buffer, Result, WeakBuffer};
 
@@ -13,6 +13,7 @@ pub(super) struct Node {
     pub parent: Option<NodeId>,
     pub graph: Replayer,
     pub inputs: Vec<Binding>,
+    pub copies: Copies,
     /// Where the graph leaves the blocks that it adds to the path.
     pub fresh: Vec<Place>,
     pub outputs: Vec<Output>,
@@ -122,13 +123,14 @@ impl Node {
     /// Replays the graph for a call that it admits, and adds its new blocks to `path`.
     #[inline]
     pub(super) fn replay(
-        &self,
+        &mut self,
         call: &Call<'_>,
         aliased: Vec<Buffer>,
         path: &mut Path,
     ) -> Result<Vec<Buffer>> {
         let (first, mut aliased) = (path.blocks.len(), aliased.into_iter());
-        self.launch(call, |pool, run| {
+        let _staged = self.copies.aim(call, self.graph.pool().allocator())?;
+        self.graph.replay(call.stream, self.copies.transfers(), |pool, run| {
             path.begin_call(run);
             let result = |output: &Output| match *output {
                 // New blocks are numbered in order of their first appearance.
@@ -144,29 +146,5 @@ impl Node {
             };
             self.outputs.iter().map(result).collect()
         })
-    }
-
-    /// Copies the call's inputs to where the graph reads them, and launches it.
-    #[inline]
-    pub(super) fn launch<T>(
-        &self,
-        call: &Call<'_>,
-        then: impl FnOnce(&mut Inspector, u64) -> T,
-    ) -> Result<T> {
-        let (stream, allocator) = (call.stream, self.graph.pool().allocator());
-        let (mut copies, mut staged) = (Vec::new(), Vec::new());
-        for ((binding, input), &role) in self.inputs.iter().zip(&call.inputs).zip(&call.roles) {
-            let Binding::Copied { to, len } = *binding else { continue };
-            let mut source = input.buffer();
-            copies.reserve(self.inputs.len() - copies.len());
-            if role == Role::Leftover {
-                // Its bytes may be where one of these copies is going.
-                staged.push(allocator.copy_out(source, stream)?);
-                source = &staged[staged.len() - 1];
-            }
-            let from = allocator.address_on(source, stream)?;
-            copies.extend((len > 0).then_some(Transfer { to: to..to + len as u64, from }));
-        }
-        self.graph.replay(stream, &copies, then)
     }
 }

@@ -2,6 +2,7 @@
 
 use ahash::{AHashMap, AHashSet};
 
+use super::copies::Copies;
 use super::input::{Input, Role};
 use super::node::{Binding, Node, Output};
 use super::path::Position;
@@ -61,7 +62,7 @@ impl Tree {
         let (mut graph, ()) =
             self.pool.capture_with(call.stream, self.capture_options(&call), |capture| {
                 let arguments = self.bind(&mut call, &mut inputs)?;
-                let copies = self.copies(&arguments, &call.roles);
+                let copies = self.copied_from(&arguments, &call.roles);
                 described = self.describe(body(arguments)?, &call, &copies)?;
                 self.claim(capture, &described.results);
                 Ok(())
@@ -76,7 +77,10 @@ impl Tree {
         let overwrites = self.newly_overwritten(parent, |span| graph.0.writes().overlaps(span));
         let is_new = |output: &Output| matches!(*output, Output::OnPath { index, .. } if index >= self.path.blocks.len());
         let aliases = (0..outputs.len()).filter(|&index| !is_new(&outputs[index])).collect();
+        let mut copies = Copies::new(&inputs);
+        let _staged = copies.aim(&call, self.pool.allocator())?;
         let node = Node {
+            copies,
             key: call.key,
             parent,
             graph: graph.0,
@@ -89,7 +93,7 @@ impl Tree {
             last_used: 0,
             replays: 0,
         };
-        node.launch(&call, |pool, run| {
+        node.graph.replay(call.stream, node.copies.transfers(), |pool, run| {
             fresh.iter().for_each(|&block| pool.set_run(block, run));
             self.path.begin_call(run);
             self.path.blocks.extend(&fresh);
@@ -138,7 +142,7 @@ impl Tree {
     }
 
     /// The index of the input that each copy stands for.
-    fn copies(&self, arguments: &[Buffer], roles: &[Role]) -> AHashMap<BlockId, usize> {
+    fn copied_from(&self, arguments: &[Buffer], roles: &[Role]) -> AHashMap<BlockId, usize> {
         let pool = self.pool.inspect();
         let copied = (0..roles.len()).filter(|&index| roles[index].is_copied());
         copied.filter_map(|index| Some((pool.id(&arguments[index])?, index))).collect()
