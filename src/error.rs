@@ -48,7 +48,7 @@ pub enum Error {
 
     /// A restore needs bytes that it cannot take from the block that has them.
     #[error(
-        "cannot restore the output at {address:#x}: another block owns its bytes\nhelp: drop the later blocks that are raw addresses, outputs of attached captures, or pinned by another pool's graph"
+        "cannot restore the output at {address:#x}: another block owns its bytes\nhelp: drop the later blocks that are raw addresses or outputs of attached captures"
     )]
     #[non_exhaustive]
     RestoreConflict {

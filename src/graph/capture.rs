@@ -13,13 +13,14 @@ use crate::{CaptureMode, Pool, Result, Stream};
 pub struct CaptureOptions {
     name: Option<String>,
     pub(super) stacks: bool,
-    transient: bool,
+    /// `None` leaves it to whoever captures.
+    pub(super) transient: Option<bool>,
     mode: CaptureMode,
 }
 
 impl Default for CaptureOptions {
     fn default() -> Self {
-        Self { name: None, stacks: true, transient: false, mode: CaptureMode::default() }
+        Self { name: None, stacks: true, transient: None, mode: CaptureMode::default() }
     }
 }
 
@@ -35,12 +36,12 @@ impl CaptureOptions {
         Self { stacks, ..self }
     }
 
-    /// Whether later captures may reuse the outputs' bytes. By default they may not, and the outputs
-    /// are *held*. Using either kind after it has been overwritten is an error.
+    /// Whether later captures may reuse the outputs' bytes. Except in a [`GraphSet`](crate::GraphSet),
+    /// by default they may not, and the outputs are *held*. Using either kind after it has been overwritten is an error.
     ///
     /// Raw addresses, and the outputs of an attached capture, are always held.
     pub fn transient(self, transient: bool) -> Self {
-        Self { transient, ..self }
+        Self { transient: Some(transient), ..self }
     }
 
     /// The driver's capture mode; thread-local by default. An attached capture has its own already.
@@ -154,7 +155,7 @@ impl Pool {
                 "the captured graph is empty: was its work sent to another stream?"
             );
         }
-        Ok((Graph(capture.recorder.into_replayer(graph, options.transient)), outputs))
+        Ok((Graph(capture.recorder.into_replayer(graph, options.transient == Some(true))), outputs))
     }
 
     /// Runs `body` for real, with what it allocates on `stream` taken from this pool.
@@ -184,7 +185,7 @@ impl Pool {
         let outputs = body(&capture)?;
         capture.claim(&outputs);
         capture.check()?;
-        capture.recorder.finish_warm_up(options.transient);
+        capture.recorder.finish_warm_up(options.transient == Some(true));
         Ok(outputs)
     }
 }

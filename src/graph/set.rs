@@ -36,11 +36,12 @@ pub struct GraphSet<K, T> {
 impl<K: Hash + Eq + Debug, T: Outputs> GraphSet<K, T> {
     /// An empty set, whose graphs will go into `pool`.
     pub fn new(pool: Pool) -> Self {
-        Self::with_options(pool, CaptureOptions::default().transient(true))
+        Self::with_options(pool, CaptureOptions::default())
     }
 
     /// Like [`new`](Self::new), with `options` for every capture. Each graph is named after its key.
-    pub fn with_options(pool: Pool, options: CaptureOptions) -> Self {
+    pub fn with_options(pool: Pool, mut options: CaptureOptions) -> Self {
+        options.transient.get_or_insert(true);
         Self { graphs: AHashMap::new(), options, pool }
     }
 

@@ -121,6 +121,11 @@ impl Buffer {
         self.block.is_some() && self.block == other.block
     }
 
+    /// How many clones and views there are, this one included.
+    pub(crate) fn owners(&self) -> Option<u64> {
+        self.block.and_then(|block| Some(block.lane.lock()?.blocks[block.slot].owners))
+    }
+
     pub(crate) fn as_claim(&self) -> Option<Claim> {
         self.block.map(|block| Claim { address: self.address, block: Some(block) })
     }

@@ -72,7 +72,8 @@ impl Pool {
             }
         }
         let mut demoted = Vec::with_capacity(self.stats().live_blocks as usize);
-        lane.for_each_live(|slot, block| {
+        // A dead output that another pool's graph has pinned must make way too. That graph checks it.
+        lane.for_each_block(|slot, block| {
             if !wanted[slot.index()] && can_be_transient(block) {
                 demoted.push((block.address, slot));
             }
@@ -113,10 +114,19 @@ impl Lane {
     /// In order of address, so that a restore has next to nothing to sort.
     #[inline]
     pub(super) fn for_each_live(&self, mut visit: impl FnMut(Slot, &Block)) {
+        self.for_each_block(|slot, block| {
+            if block.owners > 0 {
+                visit(slot, block);
+            }
+        });
+    }
+
+    #[inline]
+    fn for_each_block(&self, mut visit: impl FnMut(Slot, &Block)) {
         for (index, arena) in self.arenas.iter().enumerate() {
             arena.heap.for_each_used(|node| {
                 let slot = Slot::new(index, node);
-                if let Some(block) = self.blocks.live_at(slot) {
+                if let Some(block) = self.blocks.at(slot) {
                     visit(slot, block);
                 }
             });
@@ -147,14 +157,19 @@ impl Lane {
     /// Does the bookkeeping for blocks whose spans have been moved.
     fn account_for(&mut self, demoted: &Moved, promoted: &Moved) {
         let mut mark = |blocks: &Moved, transient| {
-            let mut tally = Tally { blocks: blocks.len() as u64, ..Tally::default() };
+            let mut tally = Tally::default();
             for &(_, slot) in blocks {
                 let block = &mut self.blocks[slot];
                 // The pool's readers include these.
                 block.users.clear();
                 block.transient = transient;
-                (tally.requested, tally.len) =
-                    (tally.requested + block.requested, tally.len + block.len());
+                if block.owners == 0 {
+                    self.account.add_pending(-(block.len() as i64));
+                } else {
+                    tally.blocks += 1;
+                    tally.requested += block.requested;
+                    tally.len += block.len();
+                }
             }
             tally
         };

@@ -171,10 +171,12 @@ impl Blocks {
         self.0.iter().flatten().filter(|block| block.owners > 0 && !block.transient)
     }
 
-    /// The block at a used span, unless that is a gap or is pending.
+    /// The block at a used span, unless that is a gap, or a freed block that nothing pins.
     #[inline]
-    pub(super) fn live_at(&self, slot: Slot) -> Option<&Block> {
-        self.0[slot.arena()].get(slot.node().index()).filter(|block| block.owners > 0)
+    pub(super) fn at(&self, slot: Slot) -> Option<&Block> {
+        self.0[slot.arena()]
+            .get(slot.node().index())
+            .filter(|block| block.owners > 0 || block.pins > 0)
     }
 
     /// More than any [`Slot::index`].

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use ahash::AHashMap;
 use rangemap::RangeSet;
 
-use super::lane::{BlockRef, LaneRef};
+use super::lane::{BlockId, BlockRef, LaneRef};
 use super::outputs::Inspector;
 use super::overwrites::{Provenance, Writer};
 use super::records::{Graphs, Lease};
@@ -12,12 +13,14 @@ use super::{Pool, WeakBuffer};
 use crate::device::{BoundStream, Fence, RawGraph, Stream, Transfer};
 use crate::{Error, Result};
 
+pub(super) type Inputs = AHashMap<BlockId, Provenance>;
+
 /// A graph, and its hold on a pool.
 pub(crate) struct Replayer {
     raw: RawGraph,
     writer: Arc<Writer>,
-    /// The earlier outputs of the pool that it reads, and whether each was transient at the time.
-    inputs: Vec<(Provenance, bool)>,
+    /// The earlier outputs of the pool that it reads.
+    inputs: Inputs,
     /// The outputs of other pools that it reads, which it has pinned.
     foreign_inputs: Vec<BlockRef>,
     /// The pinned blocks that had an owner when the capture ended.
@@ -33,7 +36,7 @@ impl Replayer {
         raw: RawGraph,
         writer: Arc<Writer>,
         lease: Arc<Lease>,
-        inputs: Vec<(Provenance, bool)>,
+        inputs: Inputs,
         pins: &[BlockRef],
     ) -> Self {
         let is_private = |lane: LaneRef| lane.lock().is_some_and(|lane| lane.graphs.is_some());
@@ -69,7 +72,7 @@ impl Replayer {
             if lane.recording().is_some_and(|open| open.warm_up.is_some()) {
                 lane.refuse_recording()?;
             }
-            self.inputs.iter().try_for_each(|(input, _)| lane.check_written(input, reader))?;
+            self.inputs.values().try_for_each(|input| lane.check_written(input, reader))?;
             lane.graphs_mut().wait_for_users(stream, &mut last_end)?;
         }
         let launched = stream.copy(copies).and_then(|()| self.raw.launch_pooled(stream));
@@ -84,10 +87,20 @@ impl Replayer {
         Ok(then(&mut inspector, run))
     }
 
-    /// Stops checking the inputs that were held during the capture, for a caller who knows that later
-    /// runs will have put their like at the same addresses.
-    pub(crate) fn trust_held_inputs(&mut self) {
-        self.inputs.retain(|&(_, transient)| transient);
+    /// For a caller who checks these inputs itself.
+    pub(crate) fn stop_checking(&mut self, inputs: impl Iterator<Item = BlockId>) {
+        inputs.for_each(|input| _ = self.inputs.remove(&input));
+    }
+
+    /// Whether the earlier outputs that it reads still have an owner, and the bytes that it expects.
+    #[inline]
+    pub(crate) fn inputs_are_intact(&self) -> bool {
+        self.inputs.is_empty() || {
+            let mut lane = self.pool.lane();
+            self.inputs.iter().all(|(&id, input)| {
+                lane.blocks.owned(id).is_some() && lane.check_written(input, None).is_ok()
+            })
+        }
     }
 
     /// Whether an outside block that the graph uses has lost its last owner since the capture.
@@ -111,6 +124,16 @@ impl Replayer {
     #[inline]
     pub(crate) fn pool(&self) -> &Pool {
         &self.pool
+    }
+}
+
+impl Pool {
+    /// Orders work that is about to be queued on `stream` as if it were the pool's next run.
+    pub(crate) fn order_after_last_run(&self, stream: &Stream) -> Result<()> {
+        self.allocator().device().check_stream(stream)?;
+        stream.refuse_capture("replay a graph")?;
+        let mut last_end = self.0.order.lock();
+        self.lane().graphs_mut().wait_for_users(stream, &mut last_end)
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use ahash::AHashMap;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use super::branches::Branches;
 use super::lane::{BlockId, BlockRef, Lane, Request, Slot};
-use super::overwrites::{Provenance, Writer};
+use super::order::Inputs;
+use super::overwrites::Writer;
 use super::records::{Lease, Record};
 use super::routes::{Route, Target};
 use super::{Pool, Replayer, reclaim};
@@ -40,8 +40,8 @@ pub(super) struct Recording {
     pub footprint: RangeSet<u64>,
     /// The bytes that it has allocated.
     writes: RangeSet<u64>,
-    /// The earlier outputs that it reads, and whether each was transient.
-    inputs: AHashMap<BlockId, (Provenance, bool)>,
+    /// The earlier outputs that it reads.
+    inputs: Inputs,
     branches: Branches,
 }
 
@@ -96,7 +96,7 @@ impl Recorder {
             strays: Vec::new(),
             footprint: RangeSet::new(),
             writes: RangeSet::new(),
-            inputs: AHashMap::new(),
+            inputs: Inputs::new(),
             branches: Branches::new(stream),
         });
         Ok(Self { pool: pool.clone(), writer, graph, lease: Arc::new(lease) })
@@ -137,7 +137,7 @@ impl Recorder {
     }
 
     /// Files the record, and returns the inputs and the pins. Does nothing the second time.
-    fn close(&self, passed: bool, transient: bool) -> (Vec<(Provenance, bool)>, Vec<BlockRef>) {
+    fn close(&self, passed: bool, transient: bool) -> (Inputs, Vec<BlockRef>) {
         let pins = self.pool.allocator().core().routes.close(self.pool.0.lane, self.graph);
         let mut lane = self.pool.lane();
         let Some(recording) = lane.graphs_mut().recording.take_if(|open| open.graph == self.graph)
@@ -158,7 +158,7 @@ impl Recorder {
                 lane.graphs_mut().unclaimed += 1;
             }
         }
-        (recording.inputs.into_values().collect(), pins)
+        (recording.inputs, pins)
     }
 
     pub(crate) fn name(&self) -> &Arc<str> {
@@ -255,7 +255,7 @@ impl Lane {
             && is_earlier
             && let Some(output) = block.provenance()
         {
-            recording.inputs.insert(id, (output, block.transient));
+            recording.inputs.insert(id, output);
         }
         Ok(())
     }

@@ -78,7 +78,7 @@ suite! {
     }
 
     fn a_set_is_as_large_as_its_largest_graph(rig: &Rig) {
-        let mut set = GraphSet::new(rig.pool.clone());
+        let mut set = GraphSet::with_options(rig.pool.clone(), graphpool::CaptureOptions::default().stacks(false));
         let sizes = [3, 9, 1, 11, 5, 7, 2, 10, 4, 8, 6];
         for size in sizes {
             let body = |_: &_| Ok(rig.copy_on(&rig.stream, &rig.filled(2 * size * MIB, size as u8)));

@@ -45,6 +45,14 @@ suite! {
         assert_eq!(tree.pool_stats().reserved_bytes, 4 * MIB as u64);
     }
 
+    fn one_oversized_input_does_not_keep_smaller_ones_from_being_recorded(rig: &Rig) {
+        let mut tree = Tree::with_options(&rig.alloc, TreeOptions::default().max_bytes(10 * MIB as u64));
+        for size in [8 * MIB, KIB] {
+            thrice(&mut tree, |tree, _| drop(next(rig, tree, "f", rig.filled(size, 1))));
+        }
+        assert_eq!((tree.stats().uncaptured_for_budget, tree.stats().replays), (1, 2));
+    }
+
     fn a_path_that_never_fits_is_not_recorded_for_ever(rig: &Rig) {
         let mut tree = Tree::with_options(&rig.alloc, TreeOptions::default().max_bytes(7 * MIB as u64).max_rerecordings(2));
         for _ in 0..10 {
@@ -52,7 +60,7 @@ suite! {
             held.iter().for_each(|output| assert_holds(&output[0], &rig.stream, 1));
             assert!(tree.stats().bytes <= 7 * MIB as u64);
         }
-        assert_eq!((tree.stats().recordings, tree.stats().uncaptured_for_rerecording), (4, 6));
+        assert_eq!((tree.stats().recordings, tree.stats().uncaptured_for_budget), (4, 6));
     }
 
     fn ten_thousand_keys_keep_to_a_budget_that_includes_the_executables(rig: &Rig) {

@@ -123,6 +123,55 @@ suite! {
         assert_eq!(tree.stats().replays, 8);
     }
 
+    fn a_prompts_cache_can_be_carried_through_many_steps_in_place(rig: &Rig) {
+        let mut tree = Tree::new(&rig.alloc);
+        for request in 0..4 {
+            tree.step();
+            let cache = next(rig, &mut tree, "prefill", rig.filled(KIB, request));
+            let mut expected = request + 1;
+            thrice(&mut tree, |tree, _| {
+                update(rig, tree, Input::fixed(&cache));
+                // This knows nothing of the cache, and must still keep off it.
+                next(rig, tree, "sample", rig.filled(4 * KIB, 0));
+                expected = 2 * expected + 1;
+                assert_holds(&cache, &rig.stream, expected);
+            });
+        }
+        assert_eq!(shape(&tree), "update|  sample|prefill|update|  sample");
+        assert_eq!(tree.stats().uncaptured_for_write, 0);
+    }
+
+    fn a_graph_that_captures_an_output_never_replays_on_another(rig: &Rig) {
+        let mut tree = Tree::with_options(&rig.alloc, TreeOptions::default().max_rerecordings(2));
+        let mut history = Vec::new();
+        for round in 0..8 {
+            tree.step();
+            let output = history.push_mut(next(rig, &mut tree, "a", rig.filled(KIB, round)));
+            let result = tree.run("b", &rig.stream, None::<Buffer>, |_| Ok(vec![successor(rig, output)?])).unwrap();
+            assert_holds(&result[0], &rig.stream, round + 2);
+        }
+        overwritten(tree.run("b", &rig.stream, None::<Buffer>, |_| Ok(vec![successor(rig, &history[3])?])));
+        assert_eq!((tree.stats().dropped_for_input, tree.stats().uncaptured_for_rerecording), (3, 4));
+    }
+
+    fn reloading_weights_now_and_then_never_reaches_the_limit(rig: &Rig) {
+        let mut tree = Tree::with_options(&rig.alloc, TreeOptions::default().max_rerecordings(0));
+        for byte in 0..3 {
+            let weights = rig.filled(KIB, byte);
+            (0..40).for_each(|_| assert_holds(&next(rig, &mut tree, "f", Input::fixed(&weights)), &rig.stream, byte + 1));
+        }
+        assert_eq!((tree.stats().recordings, tree.stats().uncaptured_for_rerecording), (3, 0));
+    }
+
+    fn a_frozen_tree_refuses_a_graph_whose_captured_buffer_has_died(rig: &Rig) {
+        let (mut tree, weights) = (Tree::new(&rig.alloc), rig.filled(KIB, 1));
+        let call = |tree: &mut Tree, weights: &Buffer| tree.run("f", &rig.stream, None::<Buffer>, |_| Ok(vec![successor(rig, weights)?]));
+        thrice(&mut tree, |tree, _| drop(call(tree, &weights).unwrap()));
+        tree.set_frozen(true);
+        drop(weights);
+        assert!(matches!(call(&mut tree, &rig.filled(KIB, 9)), Err(Error::NoGraph { .. })));
+    }
+
     fn past_the_limit_a_moved_input_runs_uncaptured_with_one_warning(rig: &Rig) {
         let mut tree = Tree::with_options(&rig.alloc, TreeOptions::default().max_rerecordings(0));
         let inputs = [0, 1, 2].map(|byte| rig.filled(KIB, byte));

@@ -15,6 +15,7 @@ const FUNCTIONS: u8 = 7;
 enum Argument {
     Lend(usize),
     Give(usize),
+    Fix(usize),
     Weights,
 }
 
@@ -39,7 +40,7 @@ enum Action {
 /// A loop body whose actions each run in the rounds that their mask selects, which makes branches.
 fn programs() -> impl Strategy<Value = Vec<(u16, Action)>> {
     let variable = || 0..VARIABLES;
-    let argument = || prop_oneof![3 => variable().prop_map(Argument::Lend), 2 => variable().prop_map(Argument::Give), 1 => Just(Argument::Weights)];
+    let argument = || prop_oneof![3 => variable().prop_map(Argument::Lend), 2 => variable().prop_map(Argument::Give), 1 => variable().prop_map(Argument::Fix), 1 => Just(Argument::Weights)];
     let action = prop_oneof![
         12 => (0..FUNCTIONS, [argument(), argument()], variable()).prop_map(|(function, arguments, into)| Action::Call { function, arguments, into }),
         2 => variable().prop_map(Action::Fresh),
@@ -49,7 +50,12 @@ fn programs() -> impl Strategy<Value = Vec<(u16, Action)>> {
         4 => variable().prop_map(Action::Read),
         1 => prop_oneof![Just(Action::Step), Just(Action::ReplaceWeights), Just(Action::Trim)],
     ];
-    prop::collection::vec((prop_oneof![3 => Just(u16::MAX), 1 => any::<u16>()], action), 1..16)
+    // A drop that only some rounds make is what lets an output outlive its recording.
+    let masked = (action, any::<u16>(), 0..4u8).prop_map(|(action, mask, chance)| {
+        let sometimes = chance == 0 || matches!(action, Action::Drop(_) | Action::Clone(..));
+        (if sometimes { mask } else { u16::MAX }, action)
+    });
+    prop::collection::vec(masked, 1..16)
 }
 
 /// Function 0 writes to its first input. Each frees its inputs as early as it can.
@@ -127,7 +133,9 @@ impl Machine<'_> {
         let rig = self.rig;
         let values = arguments.map(|argument| {
             let value = match argument {
-                Argument::Lend(variable) => self.variables[variable].clone(),
+                Argument::Lend(variable) | Argument::Fix(variable) => {
+                    self.variables[variable].clone()
+                }
                 Argument::Give(variable) => self.variables[variable].take(),
                 Argument::Weights => Some(self.weights.clone()),
             };
@@ -141,7 +149,7 @@ impl Machine<'_> {
                 let input = match argument {
                     Argument::Give(_) => buffer.take().unwrap().into(),
                     Argument::Lend(_) => Input::from(buffer.as_ref().unwrap()),
-                    Argument::Weights => Input::fixed(buffer.as_ref().unwrap()),
+                    Argument::Fix(_) | Argument::Weights => Input::fixed(buffer.as_ref().unwrap()),
                 };
                 if (number, index) == (0, 0) { input.written() } else { input }
             });
@@ -200,7 +208,7 @@ impl Machine<'_> {
 suite! {
     fn every_read_gives_the_uncaptured_bytes_or_the_overwritten_error(rig: &Rig) {
         let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-        let cases = std::env::var("PROPTEST_CASES").map_or(96, |_| config.cases);
+        let cases = std::env::var("PROPTEST_CASES").map_or(256, |_| config.cases);
         let limits = (prop_oneof![1..6usize, Just(1000)], 0..4usize, prop_oneof![(2200..3200u64).prop_map(|kib| kib << 10), Just(u64::MAX)]);
         let seen = std::cell::RefCell::new([0; 8]);
         let run = |(seed, (graphs, rerecordings, bytes), program): (u64, (usize, usize, u64), Vec<_>)| {

@@ -259,6 +259,44 @@ suite! {
         assert!(matches!(tree.run("new", &legacy, None::<Buffer>, |_| Ok(vec![])), Err(Error::LegacyStreamCapture)));
     }
 
+    fn a_call_runs_after_the_last_whatever_the_tree_decides(rig: &Rig) {
+        let other = rig.new_stream();
+        for (max_graphs, new_step) in [(9, false), (9, true), (1, false)] {
+            thrice(&mut Tree::with_options(&rig.alloc, TreeOptions::default().max_graphs(max_graphs)), |tree, round| {
+                let first = tree.run("first", &rig.stream, [rig.filled(KIB, round)], |x| {
+                    rig.stall(&rig.stream);
+                    Ok(vec![successor(rig, &x[0])?])
+                }).unwrap();
+                if new_step {
+                    tree.step();
+                }
+                let second = tree.run("second", &other, first, |x| Ok(vec![rig.copy_on(&other, &x[0])])).unwrap();
+                assert_holds(&second[0], &other, round + 1);
+            });
+        }
+    }
+
+    fn one_trees_outputs_can_be_fixed_inputs_of_another(rig: &Rig) {
+        let (mut producer, mut consumer) = (Tree::new(&rig.alloc), Tree::new(&rig.alloc));
+        for (round, after) in (0..).zip(["a", "a", "b", "b", "b", "c", "c", "c"]) {
+            producer.step();
+            let output = next(rig, &mut producer, "f", rig.filled(KIB, round));
+            if round < 2 {
+                assert_holds(&next(rig, &mut consumer, "g", Input::fixed(&output)), &rig.stream, round + 2);
+            }
+            assert_holds(&next(rig, &mut producer, after, &output), &rig.stream, round + 2);
+        }
+    }
+
+    fn a_result_from_outside_the_pool_is_never_shared_between_calls(rig: &Rig) {
+        let (mut tree, other) = (Tree::new(&rig.alloc), rig.new_stream());
+        let results = [1, 2, 3, 4, 5].map(|byte| tree.run("f", &rig.stream, [rig.filled(KIB, byte)], |x| {
+            let result = rig.alloc.allocate(KIB, &other)?;
+            result.copy_from(&rig.stream, &x[0]).map(|()| vec![result])
+        }).unwrap());
+        (1..).zip(&results).for_each(|(byte, result)| assert_holds(&result[0], &rig.stream, byte));
+    }
+
     fn a_failed_call_leaves_the_path_intact(rig: &Rig) {
         thrice(&mut Tree::new(&rig.alloc), |tree, round| {
             let trunk = next(rig, tree, "trunk", rig.filled(KIB, 1));

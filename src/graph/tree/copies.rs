@@ -4,7 +4,7 @@ use super::Call;
 use super::input::Role;
 use super::node::Binding;
 use crate::device::Transfer;
-use crate::{Allocator, Buffer, Result};
+use crate::{Buffer, Pool, Result};
 
 /// The copies that precede each replay of one graph. Only their sources change.
 pub(super) struct Copies {
@@ -27,17 +27,18 @@ impl Copies {
 
     /// Points the copies at the inputs of `call`. Keep the result until they have been queued.
     #[inline]
-    pub(super) fn aim(&mut self, call: &Call<'_>, allocator: &Allocator) -> Result<Vec<Buffer>> {
+    pub(super) fn aim(&mut self, call: &Call<'_>, pool: &Pool) -> Result<Vec<Buffer>> {
         let mut staged = Vec::new();
         if self.inputs.is_empty() {
             return Ok(staged);
         }
-        let address_of = allocator.addresses_on(call.stream);
+        let address_of = pool.allocator().addresses_on(call.stream);
         for (&index, transfer) in self.inputs.iter().zip(&mut self.transfers) {
             let mut source = call.inputs[index].buffer();
             if call.roles[index] == Role::Leftover {
                 // Its bytes may be where one of these copies is going.
-                source = staged.push_mut(allocator.copy_out(source, call.stream)?);
+                pool.order_after_last_run(call.stream)?;
+                source = staged.push_mut(pool.allocator().copy_out(source, call.stream)?);
             }
             transfer.from = address_of(source)?;
         }

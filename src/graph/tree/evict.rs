@@ -1,8 +1,13 @@
 //! Letting graphs go: for the budget, and when their static inputs have died.
 
+use super::nodes::Exit;
 use super::path::Position;
 use super::{NodeId, Tree};
 use crate::Result;
+use crate::device::PAGE;
+
+/// After this many replays a graph has repaid its recording, and stops counting towards the limit.
+const WORTHWHILE: u64 = 32;
 
 impl Tree {
     /// Evicts until there is room for one more graph, and says whether there is.
@@ -16,20 +21,27 @@ impl Tree {
         true
     }
 
-    /// Brings the tree back within its bytes after a warm-up, or after recording `newest`.
-    pub(super) fn keep_to_budget(&mut self, newest: Option<NodeId>) -> Result<()> {
+    /// Brings the tree back within its bytes after a warm-up, or after recording `newest` with
+    /// inputs of the given size.
+    pub(super) fn keep_to_budget(&mut self, newest: Option<(NodeId, usize)>) -> Result<()> {
         let max_bytes = self.options.max_bytes;
         if self.pool.stats().reserved_bytes + self.nodes.driver_bytes() <= max_bytes {
             return Ok(());
         }
-        if let Some(id) = newest {
+        if let Some((id, input_bytes)) = newest {
             let node = &self.nodes[id];
-            let own = node.graph.writes().iter().map(|span| span.end - span.start).sum::<u64>()
+            let own = node
+                .graph
+                .writes()
+                .iter()
+                .map(|span| span.end - span.start)
+                .sum::<u64>()
+                .next_multiple_of(PAGE)
                 + node.driver_bytes();
             if own > max_bytes {
                 // Evicting others would not help, now or later.
-                self.keys[node.key].too_large = true;
-                self.stats.evicted_for_bytes += self.drop_with_descendants(id);
+                self.keys[node.key].too_large_from = Some(input_bytes);
+                self.stats.evicted_for_bytes += self.drop_with_descendants(id, Exit::Forgiven);
             }
         }
         loop {
@@ -42,7 +54,7 @@ impl Tree {
                 _ if self.evict_coldest() => 1,
                 // Only the current path is left. This still counts as a recording, so that a path that
                 // can never fit is not recorded for ever.
-                Position::After(last) => self.drop_with_descendants(last),
+                Position::After(last) => self.drop_with_descendants(last, Exit::OverBudget),
                 Position::Root | Position::OffTree => return Ok(()),
             };
         }
@@ -56,30 +68,38 @@ impl Tree {
     #[inline]
     pub(super) fn drop_orphans(&mut self) {
         let orphaned_pins = self.pool.orphaned_pins();
-        if self.frozen || std::mem::replace(&mut self.orphaned_pins, orphaned_pins) == orphaned_pins
-        {
-            return;
-        }
-        std::hint::cold_path();
-        let orphans: Vec<_> = self
-            .nodes
-            .iter()
-            .filter(|(_, node)| node.graph.has_lost_an_input())
-            .map(|(id, _)| id)
-            .collect();
-        for id in orphans {
-            self.stats.dropped_for_input += self.drop_with_descendants(id);
+        if std::mem::replace(&mut self.orphaned_pins, orphaned_pins) != orphaned_pins {
+            std::hint::cold_path();
+            self.nodes.iter_mut().for_each(|node| node.lost |= node.graph.has_lost_an_input());
+            self.drop_lost();
         }
     }
 
-    /// Says how many graphs that was: none if `root` has gone already.
-    pub(super) fn drop_with_descendants(&mut self, root: NodeId) -> u64 {
+    pub(super) fn drop_lost(&mut self) {
+        while !self.frozen
+            && let Some(id) = self.first_lost()
+        {
+            self.drop_for_input(id);
+        }
+    }
+
+    fn first_lost(&self) -> Option<NodeId> {
+        self.nodes.iter().find(|(_, node)| node.lost).map(|(id, _)| id)
+    }
+
+    pub(super) fn drop_for_input(&mut self, id: NodeId) {
+        let exit = if self.nodes[id].replays >= WORTHWHILE { Exit::Forgiven } else { Exit::Wasted };
+        self.stats.dropped_for_input += self.drop_with_descendants(id, exit);
+    }
+
+    /// Says how many graphs that was.
+    fn drop_with_descendants(&mut self, root: NodeId, exit: Exit) -> u64 {
         let depth_below = |id| self.nodes.lineage(Some(id)).position(|ancestor| ancestor == root);
         let mut doomed: Vec<_> =
             self.nodes.iter().filter_map(|(id, _)| Some((depth_below(id)?, id))).collect();
         doomed.sort_unstable();
         for &(_, id) in doomed.iter().rev() {
-            self.nodes.remove(id, false);
+            self.nodes.remove(id, exit);
             if self.path.position == Position::After(id) {
                 self.path.position = Position::OffTree;
             }
@@ -94,6 +114,6 @@ impl Tree {
             .iter()
             .filter(|&(id, node)| node.children == 0 && self.path.position != Position::After(id));
         let coldest = leaves.min_by_key(|(_, node)| node.last_used).map(|(id, _)| id);
-        coldest.map(|id| self.nodes.remove(id, true)).is_some()
+        coldest.map(|id| self.nodes.remove(id, Exit::Forgiven)).is_some()
     }
 }

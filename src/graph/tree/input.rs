@@ -27,6 +27,9 @@ pub(super) enum Handle<'a> {
 impl<'a> Input<'a> {
     /// A static input, such as a parameter: the same buffer at every call. Its graphs are dropped when
     /// it loses its last owner.
+    ///
+    /// It may be the tree's own output from an earlier step, such as a prompt's cache. The calls from
+    /// here to the next step then leave it intact.
     #[inline]
     pub fn fixed(buffer: &'a Buffer) -> Self {
         Self { fixed: true, ..buffer.into() }
@@ -77,11 +80,14 @@ pub(super) enum Role {
     /// An output of the current path.
     OnPath,
     Copied,
-    /// An output of an earlier path. It is copied, but the call may overwrite it.
+    /// A fixed output of an earlier path. It is read in place, and joins the current path.
+    Kept,
+    /// Any other output of an earlier path. It is copied, but the call may overwrite it.
     Leftover,
 }
 
 impl Role {
+    #[inline]
     pub(super) fn is_copied(self) -> bool {
         matches!(self, Self::Copied | Self::Leftover)
     }

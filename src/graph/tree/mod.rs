@@ -11,6 +11,7 @@ mod input;
 mod node;
 mod nodes;
 mod options;
+mod origins;
 mod path;
 mod record;
 
@@ -83,7 +84,8 @@ struct Tree {
 struct Key {
     name: Box<str>,
     warm: bool,
-    too_large: bool,
+    /// The least total size of inputs with which its graph was over the budget by itself.
+    too_large_from: Option<usize>,
     /// A bit for each [`Fallback`] that has been logged.
     warned: u8,
 }
@@ -134,7 +136,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     ///
     /// `body` is not called for a replay, so for one `key` and one set of input sizes it must always
     /// queue the same work. It must get every buffer that differs between calls from its argument. See
-    /// [`Input`] for how each is passed.
+    /// [`Input`] for how each is passed. A call runs after the tree's previous one, on whichever stream.
     ///
     /// The results stay intact until the next [`step`](Self::step), however long they are held. After
     /// that they work until a call overwrites them, and are then an [`Error::Overwritten`] to use.
@@ -155,7 +157,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
                 keys.push(Key {
                     name: format!("{key:?}").into(),
                     warm: false,
-                    too_large: false,
+                    too_large_from: None,
                     warned: 0,
                 });
                 *self.keys.entry(key).or_insert(keys.len() - 1)
@@ -188,6 +190,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     /// same collectives cannot drift apart. A call that it cannot replay is an [`Error::NoGraph`].
     pub fn set_frozen(&mut self, frozen: bool) {
         self.tree.frozen = frozen;
+        self.tree.drop_lost();
     }
 
     /// What the tree holds, and what it has done.
@@ -232,10 +235,10 @@ impl Tree {
                 Ok(id) => id,
                 Err(decision) => return Ok(Err(decision)),
             };
-            match self.nodes[id].aliased(call, &self.path) {
+            match self.nodes[id].aliased(call) {
                 Some(aliased) => return self.replay(id, call, aliased).map(Ok),
                 None if self.frozen => return Ok(Err(Decision::Refuse(Some(Mismatch::Input)))),
-                None => self.stats.dropped_for_input += self.drop_with_descendants(id),
+                None => self.drop_for_input(id),
             }
         }
     }
@@ -262,12 +265,13 @@ impl Tree {
             }
             Decision::WarmUp => (self.warm_up(call, body)?, None),
             Decision::Record(parent, mismatch) => {
+                let bytes = call.bytes();
                 let (node, results) = self.record(call, parent, body)?;
                 self.stats.rerecorded_for_input += u64::from(mismatch == Some(Mismatch::Input));
                 self.stats.rerecorded_for_output += u64::from(mismatch == Some(Mismatch::Output));
                 let id = self.nodes.insert(node);
                 self.arrive_at(id);
-                (results, Some(id))
+                (results, Some((id, bytes)))
             }
         };
         // The work has been done, so its results must not be lost to a failed trim.
@@ -287,6 +291,7 @@ impl Tree {
         call.roles.clear();
         call.roles.extend(call.inputs.iter().map(|input| match pool.id(input.buffer()) {
             Some(block) if self.path.has(block, &pool) => Role::OnPath,
+            Some(_) if input.fixed => Role::Kept,
             Some(_) => Role::Leftover,
             None if input.fixed => Role::Fixed,
             None => Role::Copied,
@@ -313,10 +318,17 @@ impl Tree {
             (&self.keys[call.key], branch.map_or(0, |branch| branch.recordings));
         Err(match parent {
             _ if self.frozen => Decision::Refuse(nearest),
-            _ if key.too_large => Decision::Uncaptured(Fallback::Budget),
+            _ if key.too_large_from.is_some_and(|bytes| call.bytes() >= bytes) => {
+                Decision::Uncaptured(Fallback::Budget)
+            }
             _ if self.path.calls >= self.options.max_path => Decision::Uncaptured(Fallback::Path),
             _ if recordings > self.options.max_rerecordings => {
-                Decision::Uncaptured(Fallback::Rerecording)
+                let over_budget = branch.is_some_and(|branch| branch.over_budget);
+                Decision::Uncaptured(if over_budget {
+                    Fallback::Budget
+                } else {
+                    Fallback::Rerecording
+                })
             }
             Some(parent) if key.warm => Decision::Record(parent, nearest),
             _ => Decision::WarmUp,
@@ -350,9 +362,8 @@ impl Tree {
             key.warned |= bit;
             tracing::warn!(key = &*key.name, "the call runs uncaptured: {}", why.explanation());
         }
-        call.inputs
-            .iter()
-            .try_for_each(|input| input.buffer().address_on(call.stream).map(drop))?;
+        call.use_inputs()?;
+        self.pool.order_after_last_run(call.stream)?;
         let results = body(call.inputs.into_iter().map(Input::into_buffer).collect())?;
         *why.counter(&mut self.stats) += 1;
         Ok(results)
@@ -373,6 +384,15 @@ impl Tree {
 }
 
 impl Call<'_> {
+    /// Fails if an input has been overwritten.
+    fn use_inputs(&self) -> Result<()> {
+        self.inputs.iter().try_for_each(|input| input.buffer().address_on(self.stream).map(drop))
+    }
+
+    fn bytes(&self) -> usize {
+        self.inputs.iter().map(|input| input.buffer().len()).sum()
+    }
+
     /// Whether a write would land in a copy, or be missed by one.
     #[inline]
     fn writes_to_a_copy(&self) -> bool {

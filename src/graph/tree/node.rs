@@ -14,6 +14,8 @@ pub(super) struct Node {
     pub graph: Replayer,
     pub inputs: Vec<Binding>,
     pub copies: Copies,
+    /// The inputs that join the path, by index, and where they are. They come before `fresh`.
+    pub kept: Vec<(usize, Place)>,
     /// Where the graph leaves the blocks that it adds to the path.
     pub fresh: Vec<Place>,
     pub outputs: Vec<Output>,
@@ -23,6 +25,8 @@ pub(super) struct Node {
     pub overwrites: Vec<usize>,
     /// How many graphs have been recorded after this one.
     pub children: usize,
+    /// It depends on a buffer that has died, so it must not replay again.
+    pub lost: bool,
     pub last_used: u64,
     pub replays: u64,
 }
@@ -30,19 +34,27 @@ pub(super) struct Node {
 /// Where the graph reads one input.
 pub(super) enum Binding {
     Fixed(WeakBuffer),
-    OnPath { address: u64, len: usize },
-    Copied { to: u64, len: usize },
+    /// In the pool, with the role `OnPath` or `Kept`.
+    InPlace {
+        role: Role,
+        address: u64,
+        len: usize,
+    },
+    Copied {
+        to: u64,
+        len: usize,
+    },
 }
 
 /// What one of the call's results is a view of.
 pub(super) enum Output {
-    /// A block of the path, which may be one that this call adds.
-    OnPath {
+    /// One of the node's `fresh` blocks, which are numbered in order of their first appearance.
+    Fresh {
         index: usize,
         address: u64,
         len: usize,
     },
-    /// An input that is copied. The result is a view of the original.
+    /// An input: the caller's own buffer, even if the graph reads a copy.
     Input {
         index: usize,
         offset: usize,
@@ -72,19 +84,19 @@ impl Node {
             let buffer = input.buffer();
             match *binding {
                 Binding::Fixed(ref fixed) => role == Role::Fixed && fixed.is(buffer),
-                Binding::OnPath { address, len } => {
-                    role == Role::OnPath && (address, len) == (buffer.address(), buffer.len())
+                Binding::InPlace { role: recorded, address, len } => {
+                    (recorded, address, len) == (role, buffer.address(), buffer.len())
                 }
                 Binding::Copied { len, .. } => role.is_copied() && len == buffer.len(),
             }
         };
-        let mut returned = self.aliases.iter().filter_map(|&alias| match self.outputs[alias] {
-            Output::OnPath { index, .. } => path.blocks.get(index),
-            _ => None,
-        });
+        let is_in_place = |(index, place): &(usize, Place)| {
+            pool.id(call.inputs[*index].buffer())
+                .is_some_and(|block| pool.place(block).span == place.span)
+        };
         if self.inputs.len() != call.inputs.len()
             || !self.inputs.iter().zip(&call.inputs).zip(&call.roles).all(binds)
-            || returned.any(|&block| pool.owners(block) == 0)
+            || !self.kept.iter().all(is_in_place)
         {
             return Err(Mismatch::Input);
         }
@@ -100,18 +112,18 @@ impl Node {
         Ok(())
     }
 
-    /// The results that are not new blocks, in order. `None` if one of them has just died.
+    /// The results that are not new blocks, in order. `None` if the graph can never replay again.
     #[inline]
-    pub(super) fn aliased(&self, call: &Call<'_>, path: &Path) -> Option<Vec<Buffer>> {
+    pub(super) fn aliased(&self, call: &Call<'_>) -> Option<Vec<Buffer>> {
+        if self.lost || !self.graph.inputs_are_intact() {
+            return None;
+        }
         let resolve = |&alias: &usize| match self.outputs[alias] {
-            Output::OnPath { index, address, len } => {
-                let (block, mut pool) = (path.blocks[index], self.graph.pool().inspect());
-                (pool.owners(block) > 0).then(|| pool.share(block, address, len))
-            }
             Output::Input { index, offset, len } => {
                 call.inputs[index].buffer().view(offset..offset + len).ok()
             }
             Output::Outside(ref buffer) => buffer.upgrade(),
+            Output::Fresh { .. } => None,
         };
         if self.aliases.is_empty() {
             Some(Vec::new())
@@ -120,7 +132,7 @@ impl Node {
         }
     }
 
-    /// Replays the graph for a call that it admits, and adds its new blocks to `path`.
+    /// Replays the graph for a call that it admits, and adds its blocks to `path`.
     #[inline]
     pub(super) fn replay(
         &mut self,
@@ -128,23 +140,34 @@ impl Node {
         aliased: Vec<Buffer>,
         path: &mut Path,
     ) -> Result<Vec<Buffer>> {
-        let (first, mut aliased) = (path.blocks.len(), aliased.into_iter());
-        let _staged = self.copies.aim(call, self.graph.pool().allocator())?;
+        for &(index, _) in &self.kept {
+            call.inputs[index].buffer().address_on(call.stream)?;
+        }
+        let mut aliased = aliased.into_iter();
+        let _staged = self.copies.aim(call, self.graph.pool())?;
         self.graph.replay(call.stream, self.copies.transfers(), |pool, run| {
             path.begin_call(run);
+            path.blocks.extend(
+                self.kept.iter().filter_map(|&(index, _)| pool.id(call.inputs[index].buffer())),
+            );
+            let first = path.blocks.len();
             let result = |output: &Output| match *output {
-                // New blocks are numbered in order of their first appearance.
-                Output::OnPath { index, address, len } if index == path.blocks.len() => {
-                    let block = pool.lend(&self.fresh[index - first], run);
+                Output::Fresh { index, address, len } if first + index == path.blocks.len() => {
+                    let block = pool.lend(&self.fresh[index], run);
                     path.blocks.push(block);
                     pool.handle(block, address, len)
                 }
-                Output::OnPath { index, address, len } if index >= first => {
-                    pool.share(path.blocks[index], address, len)
+                Output::Fresh { index, address, len } => {
+                    pool.share(path.blocks[first + index], address, len)
                 }
                 _ => aliased.next().expect("one buffer for each alias"),
             };
             self.outputs.iter().map(result).collect()
         })
+    }
+
+    /// Where the blocks that it adds to the path are.
+    pub(super) fn places(&self) -> impl Iterator<Item = &Place> {
+        self.kept.iter().map(|(_, place)| place).chain(&self.fresh)
     }
 }

@@ -25,8 +25,18 @@ pub(super) struct Nodes {
 pub(super) struct Branch {
     /// Oldest first.
     pub nodes: SmallVec<[NodeId; 2]>,
-    /// How many have been recorded here, less those that were evicted for going unused.
+    /// How many have been recorded here, less those that were forgiven.
     pub recordings: usize,
+    /// The last to go was recorded only to find that its path does not fit the budget.
+    pub over_budget: bool,
+}
+
+/// How a graph's removal counts towards the limit on recording it again.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Exit {
+    Forgiven,
+    Wasted,
+    OverBudget,
 }
 
 impl Node {
@@ -46,6 +56,10 @@ impl Nodes {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         self.all.iter()
+    }
+
+    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Node> {
+        self.all.iter_mut().map(|(_, node)| node)
     }
 
     #[inline]
@@ -70,8 +84,8 @@ impl Nodes {
         id
     }
 
-    /// Removes a node that has no children. One that is `forgiven` stops counting as a recording.
-    pub(super) fn remove(&mut self, id: NodeId, forgiven: bool) {
+    /// Removes a node that has no children.
+    pub(super) fn remove(&mut self, id: NodeId, exit: Exit) {
         let node = self.all.remove(id);
         if let Some(parent) = node.parent {
             self[parent].children -= 1;
@@ -79,7 +93,8 @@ impl Nodes {
         self.driver_bytes -= node.driver_bytes();
         if let Some(branch) = self.branches.get_mut(&(node.parent, node.key)) {
             branch.nodes.retain(|&mut other| other != id);
-            branch.recordings -= usize::from(forgiven);
+            branch.recordings -= usize::from(exit == Exit::Forgiven);
+            branch.over_budget = exit == Exit::OverBudget;
         }
         self.branches.retain(|&(parent, _), branch| parent != Some(id) && branch.recordings > 0);
     }

@@ -43,7 +43,8 @@ impl TreeOptions {
     }
 
     /// How often one key may be recorded again at one point of the tree; 8 by default. After that, the
-    /// calls there that match no graph run uncaptured.
+    /// calls there that match no graph run uncaptured. A graph that was evicted, or that was dropped after
+    /// 32 replays or more, does not count.
     pub fn max_rerecordings(self, max_rerecordings: usize) -> Self {
         Self { max_rerecordings, ..self }
     }
@@ -120,7 +121,7 @@ impl Fallback {
         match self {
             Self::Write => "it writes to an input that is neither fixed nor an output of this step",
             Self::Rerecording => {
-                "it has been recorded too often; do its fixed inputs keep changing?"
+                "it has been recorded too often; do its fixed inputs, or the buffers that it captures, keep changing?"
             }
             Self::Path => {
                 "too many calls have gone by with outputs held; call `step` between iterations"

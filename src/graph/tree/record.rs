@@ -1,10 +1,11 @@
 //! The calls that run the closure inside the pool: warming up, and recording.
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashSet;
 
 use super::copies::Copies;
 use super::input::{Input, Role};
 use super::node::{Binding, Node, Output};
+use super::origins::{Origins, Results};
 use super::path::Position;
 use super::{Call, NodeId, Tree};
 use crate::pool::BlockId;
@@ -16,13 +17,10 @@ impl Tree {
         call: Call<'_>,
         body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
     ) -> Result<Vec<Buffer>> {
-        let mut held = self.path.blocks.clone();
-        for (input, &role) in call.inputs.iter().zip(&call.roles) {
-            input.buffer().address_on(call.stream)?;
-            // The closure reads a leftover where it is, so the pool must hold that too.
-            held.extend(self.pool.inspect().id(input.buffer()).filter(|_| role == Role::Leftover));
-        }
-        self.restore(&held)?;
+        // The closure reads a leftover where it is, so the pool must hold that too.
+        self.restore(&call, &[Role::Kept, Role::Leftover])?;
+        let kept: Vec<_> =
+            self.blocks_with(&call, &[Role::Kept]).into_iter().map(|(_, block)| block).collect();
 
         let (options, mut results) = (self.capture_options(&call), Vec::new());
         self.pool.warm_up_with(call.stream, options, |capture| {
@@ -35,6 +33,7 @@ impl Tree {
         let (run, mut seen) = (pool.last_run(), AHashSet::new());
         let blocks = results.iter().filter_map(|result| pool.id(result));
         self.path.begin_call(run);
+        self.path.blocks.extend(kept);
         self.path
             .blocks
             .extend(blocks.filter(|&block| pool.run(block) == run && seen.insert(block)));
@@ -52,59 +51,67 @@ impl Tree {
         parent: Option<NodeId>,
         body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
     ) -> Result<(Node, Vec<Buffer>)> {
-        // A copy that could not be made would otherwise fail only after the capture.
-        for (input, _) in call.inputs.iter().zip(&call.roles).filter(|(_, role)| role.is_copied()) {
-            input.buffer().address_on(call.stream)?;
-        }
-        self.restore(&self.path.blocks.clone())?;
+        self.restore(&call, &[Role::Kept])?;
+        let kept = self.blocks_with(&call, &[Role::Kept]);
+        let in_place = self.blocks_with(&call, &[Role::Kept, Role::OnPath]);
 
-        let (mut inputs, mut described) = (Vec::new(), Described::default());
-        let (mut graph, ()) =
+        let (mut inputs, mut results) = (Vec::new(), Results::default());
+        let (graph, ()) =
             self.pool.capture_with(call.stream, self.capture_options(&call), |capture| {
                 let arguments = self.bind(&mut call, &mut inputs)?;
-                let copies = self.copied_from(&arguments, &call.roles);
-                described = self.describe(body(arguments)?, &call, &copies)?;
-                self.claim(capture, &described.results);
+                let origins = Origins::of(&arguments, &self.pool);
+                results = origins.trace(body(arguments)?, &call)?;
+                self.claim(capture, &results.buffers);
                 Ok(())
             })?;
-        graph.0.trust_held_inputs();
+        let mut graph = graph.0;
+        // Each call shows these to be intact, and they are other blocks each time.
+        graph.stop_checking(in_place.into_iter().map(|(_, block)| block));
 
-        let Described { results, outputs, fresh } = described;
-        let places = {
-            let pool = self.pool.inspect();
-            fresh.iter().map(|&block| pool.place(block)).collect()
-        };
-        let overwrites = self.newly_overwritten(parent, |span| graph.0.writes().overlaps(span));
-        let is_new = |output: &Output| matches!(*output, Output::OnPath { index, .. } if index >= self.path.blocks.len());
-        let aliases = (0..outputs.len()).filter(|&index| !is_new(&outputs[index])).collect();
-        let mut copies = Copies::new(&inputs);
-        let _staged = copies.aim(&call, self.pool.allocator())?;
-        let node = Node {
-            copies,
+        let Results { buffers, outputs, fresh, unrepeatable } = results;
+        let place = |block| self.pool.inspect().place(block);
+        let mut node = Node {
             key: call.key,
             parent,
-            graph: graph.0,
+            copies: Copies::new(&inputs),
             inputs,
-            fresh: places,
+            kept: kept.iter().map(|&(index, block)| (index, place(block))).collect(),
+            fresh: fresh.iter().copied().map(place).collect(),
+            aliases: (0..outputs.len())
+                .filter(|&index| !matches!(outputs[index], Output::Fresh { .. }))
+                .collect(),
             outputs,
-            aliases,
-            overwrites,
+            overwrites: self.newly_overwritten(parent, |span| graph.writes().overlaps(span)),
+            graph,
             children: 0,
+            lost: unrepeatable,
             last_used: 0,
             replays: 0,
         };
+        let _staged = node.copies.aim(&call, &self.pool)?;
         node.graph.replay(call.stream, node.copies.transfers(), |pool, run| {
             fresh.iter().for_each(|&block| pool.set_run(block, run));
             self.path.begin_call(run);
-            self.path.blocks.extend(&fresh);
+            self.path.blocks.extend(kept.iter().map(|(_, block)| block).chain(&fresh));
         })?;
         self.stats.recordings += 1;
-        Ok((node, results))
+        Ok((node, buffers))
     }
 
-    fn restore(&mut self, held: &[BlockId]) -> Result<()> {
-        self.stats.restores += u64::from(self.pool.hold_only(held)?);
+    /// Checks the call's inputs, and has the pool hold just the path and those inputs with `roles`.
+    fn restore(&mut self, call: &Call<'_>, roles: &[Role]) -> Result<()> {
+        call.use_inputs()?;
+        let inputs = self.blocks_with(call, roles).into_iter().map(|(_, block)| block);
+        let held: Vec<_> = self.path.blocks.iter().copied().chain(inputs).collect();
+        self.stats.restores += u64::from(self.pool.hold_only(&held)?);
         Ok(())
+    }
+
+    /// The index and the block of each input that has one of `roles`, which are roles within the pool.
+    fn blocks_with(&self, call: &Call<'_>, roles: &[Role]) -> Vec<(usize, BlockId)> {
+        let pool = self.pool.inspect();
+        let indices = (0..call.roles.len()).filter(|&index| roles.contains(&call.roles[index]));
+        indices.filter_map(|index| Some((index, pool.id(call.inputs[index].buffer())?))).collect()
     }
 
     fn capture_options(&self, call: &Call<'_>) -> CaptureOptions {
@@ -124,8 +131,9 @@ impl Tree {
             let len = input.buffer().len();
             let argument = match role {
                 Role::Copied | Role::Leftover => allocator.allocate(len, call.stream)?,
+                Role::Fixed | Role::Kept => input.buffer().clone(),
                 // Giving up our handle lets the closure free the block.
-                Role::Fixed | Role::OnPath => {
+                Role::OnPath => {
                     std::mem::replace(input, allocator.allocate(0, call.stream)?.into())
                         .into_buffer()
                 }
@@ -133,57 +141,12 @@ impl Tree {
             let address = argument.address_on(call.stream)?;
             bindings.push(match role {
                 Role::Fixed => Binding::Fixed(argument.downgrade()),
-                Role::OnPath => Binding::OnPath { address, len },
+                &role @ (Role::OnPath | Role::Kept) => Binding::InPlace { role, address, len },
                 Role::Copied | Role::Leftover => Binding::Copied { to: address, len },
             });
             arguments.push(argument);
         }
         Ok(arguments)
-    }
-
-    /// The index of the input that each copy stands for.
-    fn copied_from(&self, arguments: &[Buffer], roles: &[Role]) -> AHashMap<BlockId, usize> {
-        let pool = self.pool.inspect();
-        let copied = (0..roles.len()).filter(|&index| roles[index].is_copied());
-        copied.filter_map(|index| Some((pool.id(&arguments[index])?, index))).collect()
-    }
-
-    /// Works out what each result is a view of.
-    fn describe(
-        &self,
-        mut results: Vec<Buffer>,
-        call: &Call<'_>,
-        copies: &AHashMap<BlockId, usize>,
-    ) -> Result<Described> {
-        let mut indices: AHashMap<_, _> = self.path.blocks.iter().copied().zip(0..).collect();
-        let (mut outputs, mut fresh) = (Vec::new(), Vec::new());
-        for result in &mut results {
-            let (address, len) = (result.address(), result.len());
-            let pool = self.pool.inspect();
-            let found =
-                pool.id(result).map(|block| (block, pool.run(block), pool.place(block).span.start));
-            drop(pool);
-            outputs.push(match found {
-                Some((block, _, start)) if let Some(&index) = copies.get(&block) => {
-                    let offset = (address - start) as usize;
-                    *result = call.inputs[index].buffer().view(offset..offset + len)?;
-                    Output::Input { index, offset, len }
-                }
-                Some((block, run, _)) if run == 0 || indices.contains_key(&block) => {
-                    let index = *indices.entry(block).or_insert_with(|| {
-                        fresh.push(block);
-                        self.path.blocks.len() + fresh.len() - 1
-                    });
-                    Output::OnPath { index, address, len }
-                }
-                _ => {
-                    // Pinning it is how the tree will hear of its end.
-                    result.address_on(call.stream)?;
-                    Output::Outside(result.downgrade())
-                }
-            });
-        }
-        Ok(Described { results, outputs, fresh })
     }
 
     /// The indices of the path's blocks that a child of `parent` `touches`, less those that must be dead
@@ -195,19 +158,11 @@ impl Tree {
     ) -> Vec<usize> {
         let ancestors: Vec<_> = self.nodes.lineage(parent).map(|id| &self.nodes[id]).collect();
         let dead: AHashSet<_> = ancestors.iter().flat_map(|node| &node.overwrites).collect();
-        let places = ancestors.iter().rev().flat_map(|node| &node.fresh);
+        let places = ancestors.iter().rev().flat_map(|node| node.places());
         places
             .enumerate()
             .filter(|(index, place)| touches(&place.span) && !dead.contains(index))
             .map(|(index, _)| index)
             .collect()
     }
-}
-
-#[derive(Default)]
-struct Described {
-    results: Vec<Buffer>,
-    outputs: Vec<Output>,
-    /// The blocks that the call adds to the path.
-    fresh: Vec<BlockId>,
 }
