@@ -1,0 +1,194 @@
+//! A tree's state machine: whether a call replays, warms up, records or runs uncaptured.
+
+use super::input::{Input, Role};
+use super::node::Mismatch;
+use super::options::Fallback;
+use super::path::Position;
+use super::{Call, NodeId, Tree};
+use crate::{Buffer, Error, Result};
+
+/// What to do with a call that no graph admits.
+enum Decision {
+    WarmUp,
+    /// With the parent, and why its other graphs for the key will not do.
+    Record(Option<NodeId>, Option<Mismatch>),
+    Uncaptured(Fallback),
+    /// The tree is frozen.
+    Refuse(Option<Mismatch>),
+}
+
+pub(super) const NEVER_RECORDED: &str =
+    "the tree is frozen, and has not recorded it after these calls";
+
+impl Tree {
+    #[inline]
+    pub(super) fn run(
+        &mut self,
+        call: &mut Call<'_>,
+        body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
+    ) -> Result<Vec<Buffer>> {
+        match self.replay_or_decide(call)? {
+            Ok(results) => Ok(results),
+            Err(decision) => {
+                let (inputs, roles) =
+                    (std::mem::take(&mut call.inputs), std::mem::take(&mut call.roles));
+                self.run_closure(decision, Call { inputs, roles, ..*call }, body)
+            }
+        }
+    }
+
+    /// The results of a replay, or else what to do with the closure.
+    fn replay_or_decide(&mut self, call: &mut Call<'_>) -> Result<Result<Vec<Buffer>, Decision>> {
+        self.drop_orphans();
+        loop {
+            let id = match self.decide(call) {
+                Ok(id) => id,
+                Err(decision) => return Ok(Err(decision)),
+            };
+            match self.nodes[id].aliased(call) {
+                Some(aliased) => return self.replay(id, call, aliased).map(Ok),
+                None if self.frozen => return Ok(Err(Decision::Refuse(Some(Mismatch::Input)))),
+                None => self.drop_for_input(id),
+            }
+        }
+    }
+
+    #[cold]
+    fn run_closure(
+        &mut self,
+        decision: Decision,
+        call: Call<'_>,
+        body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
+    ) -> Result<Vec<Buffer>> {
+        // The same calls must be refused whatever is decided, or a mistake would show only on the second.
+        self.pool.allocator().device().check_stream(call.stream)?;
+        call.stream.check_capturable()?;
+
+        let (results, newest) = match decision {
+            Decision::Refuse(mismatch) => return Err(self.refusal(&call, mismatch)),
+            Decision::Uncaptured(_) if self.frozen => {
+                return Err(self.refusal(&call, Some(Mismatch::Input)));
+            }
+            Decision::Uncaptured(why) => return self.run_uncaptured(why, call, body),
+            Decision::Record(..) if !self.make_room() => {
+                return self.run_uncaptured(Fallback::Budget, call, body);
+            }
+            Decision::WarmUp => (self.warm_up(call, body)?, None),
+            Decision::Record(parent, mismatch) => {
+                let bytes = call.bytes();
+                let (node, results) = self.record(call, parent, body)?;
+                self.stats.rerecorded_for_input += u64::from(mismatch == Some(Mismatch::Input));
+                self.stats.rerecorded_for_output += u64::from(mismatch == Some(Mismatch::Output));
+                let id = self.nodes.insert(node);
+                self.arrive_at(id);
+                (results, Some((id, bytes)))
+            }
+        };
+        // The work has been done, so its results must not be lost to a failed trim.
+        if let Err(error) = self.keep_to_budget(newest) {
+            tracing::warn!(%error, "the tree may be over its budget until its next recording");
+        }
+        Ok(results)
+    }
+
+    /// The node to replay, or else what to do.
+    #[inline]
+    fn decide(&mut self, call: &mut Call<'_>) -> Result<NodeId, Decision> {
+        let mut pool = self.pool.inspect();
+        if self.path.calls > 0 && self.path.is_dead(&mut pool) {
+            self.path.end();
+        }
+        call.roles.clear();
+        call.roles.extend(call.inputs.iter().map(|input| match pool.id(input.buffer()) {
+            Some(block) if self.path.has(block, &pool) => Role::OnPath,
+            Some(_) if input.fixed => Role::Kept,
+            Some(_) => Role::Leftover,
+            None if input.fixed => Role::Fixed,
+            None => Role::Copied,
+        }));
+        if call.writes_to_a_copy() {
+            return Err(Decision::Uncaptured(Fallback::Write));
+        }
+
+        let parent = match self.path.position {
+            Position::Root => Some(None),
+            Position::After(node) => Some(Some(node)),
+            Position::OffTree => None,
+        };
+        let branch = parent.and_then(|parent| self.nodes.branch(parent, call.key));
+        let mut nearest = None;
+        for &id in branch.iter().flat_map(|branch| &branch.nodes) {
+            match self.nodes[id].admits(call, &self.path, &mut pool) {
+                Ok(()) => return Ok(id),
+                Err(mismatch) => nearest = nearest.max(Some(mismatch)),
+            }
+        }
+
+        let (key, recordings) =
+            (&self.keys[call.key], branch.map_or(0, |branch| branch.recordings));
+        Err(match parent {
+            _ if self.frozen => Decision::Refuse(nearest),
+            _ if key.too_large_from.is_some_and(|bytes| call.bytes() >= bytes) => {
+                Decision::Uncaptured(Fallback::Budget)
+            }
+            _ if self.path.calls >= self.options.max_path => Decision::Uncaptured(Fallback::Path),
+            _ if recordings > self.options.max_rerecordings => {
+                let over_budget = branch.is_some_and(|branch| branch.over_budget);
+                Decision::Uncaptured(if over_budget {
+                    Fallback::Budget
+                } else {
+                    Fallback::Rerecording
+                })
+            }
+            Some(parent) if key.warm => Decision::Record(parent, nearest),
+            _ => Decision::WarmUp,
+        })
+    }
+
+    #[inline]
+    fn replay(&mut self, id: NodeId, call: &Call<'_>, aliases: Vec<Buffer>) -> Result<Vec<Buffer>> {
+        let results = self.nodes[id].replay(call, aliases, &mut self.path)?;
+        self.nodes[id].replays += 1;
+        self.stats.replays += 1;
+        self.arrive_at(id);
+        Ok(results)
+    }
+
+    fn arrive_at(&mut self, id: NodeId) {
+        self.clock += 1;
+        self.nodes[id].last_used = self.clock;
+        self.path.position = Position::After(id);
+    }
+
+    /// Runs the closure outside the pool, which leaves the path as it is.
+    fn run_uncaptured(
+        &mut self,
+        why: Fallback,
+        call: Call<'_>,
+        body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
+    ) -> Result<Vec<Buffer>> {
+        let (key, bit) = (&mut self.keys[call.key], 1 << why as u8);
+        if key.warned & bit == 0 {
+            key.warned |= bit;
+            tracing::warn!(key = &*key.name, "the call runs uncaptured: {}", why.explanation());
+        }
+        call.use_inputs()?;
+        self.pool.order_after_last_run(call.stream)?;
+        let results = body(call.inputs.into_iter().map(Input::into_buffer).collect())?;
+        *why.counter(&mut self.stats) += 1;
+        Ok(results)
+    }
+
+    fn refusal(&self, call: &Call<'_>, mismatch: Option<Mismatch>) -> Error {
+        let reason = match mismatch {
+            None => NEVER_RECORDED,
+            Some(Mismatch::Input) => {
+                "the tree is frozen, and the inputs differ from those it recorded"
+            }
+            Some(Mismatch::Output) => {
+                "the tree is frozen, and an output that the graph overwrites is still held"
+            }
+        };
+        Error::NoGraph { key: self.keys[call.key].name.to_string(), reason }
+    }
+}
