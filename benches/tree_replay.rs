@@ -4,9 +4,12 @@
 //! benchmark: it times the two in turn, call by call, and prints their medians as JSON. It needs a GPU.
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
+use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use cudarc::driver::CudaContext;
+use cudarc::driver::result::module;
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use graphpool::{Allocator, Buffer, Device, GraphTree, Input, Result, Stream};
 
@@ -40,6 +43,16 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let copies = fill(copies)?;
     let graph = theirs.end_capture(CUgraphInstantiate_flags(0))?.ok_or("no graph")?;
 
+    // And the kernel that a tree copies its inputs with.
+    let mut rows = [[0; 3]; 32];
+    for (row, (from, to)) in rows.iter_mut().zip(inputs.iter().zip(&copies)) {
+        *row = [to.address(), from.address(), BYTES as u64];
+    }
+    let ptx = CString::new(include_str!("../cuda/gather.ptx"))?;
+    // SAFETY: the text is terminated PTX, and the module is never unloaded.
+    let gather =
+        unsafe { module::get_function(module::load_data(ptx.as_ptr().cast())?, c"gather".into()) }?;
+
     for kind in ["fixed", "tree-owned", "copied"] {
         let mut tree = GraphTree::new(&alloc);
         let mut times = [const { Vec::new() }; 3];
@@ -50,15 +63,23 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             stream.synchronize()?;
             let start = Instant::now();
             if round % 2 == 0 {
-                let pairs = inputs.iter().zip(&copies).filter(|_| kind == "copied");
-                // SAFETY: the handles and the buffers are all alive until the stream is synchronised.
+                let (queue, parameters) = (theirs.cu_stream(), &mut rows.as_mut_ptr().cast());
+                // SAFETY: `rows` is the kernel's parameter, and the handles and the buffers are all alive
+                // until the stream is synchronised.
                 unsafe {
-                    for (from, to) in pairs {
-                        sys::cuMemcpyDtoDAsync_v2(
-                            to.address(),
-                            from.address(),
-                            BYTES,
-                            theirs.cu_stream(),
+                    if kind == "copied" {
+                        sys::cuLaunchKernel(
+                            gather,
+                            1,
+                            COUNT as u32,
+                            1,
+                            256,
+                            1,
+                            1,
+                            0,
+                            queue,
+                            parameters,
+                            null_mut(),
                         )
                         .result()?;
                     }

@@ -83,6 +83,7 @@ pub(super) trait Backend: Any + Send + Sync {
     fn synchronize_stream(&self, stream: RawStream) -> DeviceResult<()>;
 
     fn fill(&self, stream: RawStream, to: Range<u64>, byte: u8) -> DeviceResult<()>;
+    /// The transfers may run in any order.
     fn copy(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()>;

@@ -23,6 +23,30 @@ suite! {
         assert_eq!((shape(&tree), tree.stats().rerecorded_for_input), ("copied|fixed|fixed".into(), 1));
     }
 
+    fn any_number_of_inputs_of_any_size_and_alignment_are_copied(rig: &Rig) {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut sizes: Vec<_> = (0..40).map(|_| rng.usize(1..100 * KIB) >> rng.u8(..14)).collect();
+        sizes.extend([0, 15, 16, 17, MIB, MIB + 1]);
+        let mut tree = Tree::new(&rig.alloc);
+        // The kernel that makes these copies is loaded on first use, which must harm no capture.
+        let (elsewhere, global) = (rig.new_stream(), graphpool::CaptureOptions::default().mode(graphpool::CaptureMode::Global));
+        rig.pool.capture_with(&elsewhere, global, |_| {
+            on_another_thread(|| thrice(&mut tree, |tree, _| {
+                let bytes: Vec<Vec<u8>> = sizes.iter().map(|&size| (0..size).map(|_| rng.u8(..)).collect()).collect();
+                let inputs = bytes.iter().map(|bytes| {
+                    let offset = [0, 1, 8, 16][rng.usize(..4)];
+                    let input = rig.buffer(offset + bytes.len()).view(offset..offset + bytes.len()).unwrap();
+                    input.write(&rig.stream, bytes).map(|()| input).unwrap()
+                });
+                let copy = |x: Vec<Buffer>| Ok(x.iter().map(|x| rig.copy_on(&rig.stream, x)).collect());
+                let outputs = tree.run("f", &rig.stream, inputs, copy).unwrap();
+                assert!(outputs.iter().map(|output| output.read::<u8>(&rig.stream).unwrap()).eq(bytes));
+            }));
+            Ok(rig.filled_on(&elsewhere, KIB, 1))
+        }).unwrap();
+        assert_eq!(tree.stats().replays, 1);
+    }
+
     fn an_input_of_another_size_gets_another_graph(rig: &Rig) {
         let mut tree = Tree::new(&rig.alloc);
         for size in [KIB, KIB, 2 * KIB, 0, KIB, 2 * KIB, 0] {

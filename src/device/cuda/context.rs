@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUcontext};
@@ -37,7 +38,13 @@ impl Cuda {
             virtual_memory: memory::is_supported(device),
             event_latency: Duration::from_micros(50),
         };
-        let cuda = Self { library, device, context: context as u64, probes: Mutex::default() };
+        let cuda = Self {
+            library,
+            device,
+            context: context as u64,
+            probes: Mutex::default(),
+            gather: OnceLock::new(),
+        };
         Ok((cuda, properties))
     }
 

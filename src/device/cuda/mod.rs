@@ -16,12 +16,14 @@ macro_rules! driver {
 
 mod capture;
 mod context;
+mod gather;
 mod library;
 mod memory;
 
 use std::ffi::{CString, c_void};
 use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
 use parking_lot::Mutex;
@@ -40,6 +42,7 @@ pub(super) struct Cuda {
     device: sys::CUdevice,
     context: u64,
     probes: Mutex<Vec<capture::Probe>>,
+    gather: OnceLock<Option<RawKernel>>,
 }
 
 impl RawStream {
@@ -132,12 +135,7 @@ impl Backend for Cuda {
 
     fn copy(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()> {
         let _context = self.enter()?;
-        transfers.iter().try_for_each(|Transfer { to, from }| {
-            // SAFETY: the handle is live.
-            unsafe {
-                driver!(cuMemcpyDtoDAsync_v2(to.start, *from, memory::len(to), stream.cuda()))
-            }
-        })
+        self.copy_all(stream, transfers)
     }
 
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {

@@ -1,0 +1,68 @@
+//! Copies. Each driver call costs the host about 4 µs, so small ones share one kernel launch.
+
+use std::ptr::null_mut;
+
+use super::{Cuda, memory};
+use crate::device::backend::{Backend, RawKernel, RawStream, Transfer};
+use crate::device::{CaptureMode, DeviceResult};
+
+/// The rows of the kernel's parameter.
+const BATCH: usize = 32;
+
+/// A longer copy is worth a call of its own.
+const MAX_LEN: usize = 1 << 20;
+
+const THREADS: u32 = 256;
+
+impl Cuda {
+    /// Queues `transfers` in any order. The context must be current.
+    pub(super) fn copy_all(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()> {
+        let kernel = if transfers.len() > 1 { self.gather_kernel() } else { None };
+        for batch in transfers.chunks(BATCH) {
+            let (mut rows, mut count, mut longest) = ([[0; 3]; BATCH], 0, 0);
+            for Transfer { to, from } in batch {
+                let len = memory::len(to);
+                if kernel.is_some() && len <= MAX_LEN {
+                    rows[count] = [to.start, *from, len as u64];
+                    (count, longest) = (count + 1, longest.max(len));
+                } else {
+                    // SAFETY: the handle is live.
+                    unsafe { driver!(cuMemcpyDtoDAsync_v2(to.start, *from, len, stream.cuda())) }?;
+                }
+            }
+            if let Some(kernel) = kernel.filter(|_| count > 0) {
+                // Each thread moves about 64 bytes.
+                let (x, y) = ((longest as u32).div_ceil(64 * THREADS).max(1), count as u32);
+                let (function, parameters) = (kernel.0 as _, &mut rows.as_mut_ptr().cast());
+                // SAFETY: `rows` is the kernel's one parameter, and the driver copies it at once.
+                unsafe {
+                    driver!(cuLaunchKernel(
+                        function,
+                        x,
+                        y,
+                        1,
+                        THREADS,
+                        1,
+                        1,
+                        0,
+                        stream.cuda(),
+                        parameters,
+                        null_mut()
+                    ))
+                }?;
+            }
+        }
+        Ok(())
+    }
+
+    /// `None` if the driver is too old for the PTX.
+    fn gather_kernel(&self) -> Option<RawKernel> {
+        *self.gather.get_or_init(|| {
+            let mode = self.exchange_capture_mode(CaptureMode::Relaxed).ok()?;
+            let kernel =
+                self.load_kernel(include_str!("../../../cuda/gather.ptx"), "gather", |_, _| Ok(()));
+            _ = self.exchange_capture_mode(mode);
+            kernel.ok()
+        })
+    }
+}
