@@ -103,23 +103,27 @@ fn many_threads(criterion: &mut Criterion) {
         .sampling_mode(SamplingMode::Flat)
         .sample_size(20)
         .measurement_time(Duration::from_secs(3));
-    for threads in [1, 2, 4, 8] {
-        let (alloc, _) = set_up();
-        let streams: Vec<_> = (0..threads).map(|_| alloc.device().new_stream().unwrap()).collect();
+    // The last case shares nothing at all, and so shows what the machine allows.
+    for (name, threads, shared) in
+        [("1", 1, true), ("2", 2, true), ("4", 4, true), ("8", 8, true), ("8 apart", 8, false)]
+    {
+        let (common, _) = set_up();
+        let worker = |(own, stream)| (if shared { common.clone() } else { own }, stream);
+        let workers: Vec<_> = std::iter::repeat_with(set_up).map(worker).take(threads).collect();
         let ready = Barrier::new(threads);
-        let run = |stream, passes| {
+        let run = |(alloc, stream): &(Allocator, Stream), passes| {
             ready.wait();
             let start = Instant::now();
-            workload.with_buffers(&alloc, stream, passes);
+            workload.with_buffers(alloc, stream, passes);
             (start, Instant::now())
         };
         group.throughput(workload.throughput(threads));
-        group.bench_function(BenchmarkId::from_parameter(threads), |bencher| {
+        group.bench_function(name, |bencher| {
             bencher.iter_custom(|passes| {
                 let (starts, ends): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
-                    let threads: Vec<_> = streams
+                    let threads: Vec<_> = workers
                         .iter()
-                        .map(|stream| scope.spawn(move || run(stream, passes)))
+                        .map(|worker| scope.spawn(move || run(worker, passes)))
                         .collect();
                     threads.into_iter().map(|thread| thread.join().unwrap()).unzip()
                 });

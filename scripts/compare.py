@@ -88,12 +88,13 @@ def report_speed(peers: Path, ours: dict[str, float], misses: list[str]) -> None
 
 
 def report_threads(ours: dict[str, float], misses: list[str]) -> None:
-    rates = {count: 1000 / ours[f"threads/{count}"] for count in (1, 2, 4, 8)}
+    cases = {"1": "1", "2": "2", "4": "4", "8": "8", "8 apart": "8, with an allocator each"}
+    rates = {text: 1000 / ours[f"threads/{case}"] for case, text in cases.items()}
     table(
         "Threads | Million calls a second | Times one thread",
-        ([str(count), f"{rate:.0f}", f"{rate / rates[1]:.1f}"] for count, rate in rates.items()),
+        ([text, f"{rate:.0f}", f"{rate / rates['1']:.1f}"] for text, rate in rates.items()),
     )
-    if rates[8] / rates[1] < SCALING_TARGET:
+    if rates["8"] / rates["1"] < SCALING_TARGET:
         misses.append("scaling to 8 threads")
 
 
