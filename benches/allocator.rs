@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, Instant};
 
 use criterion::{
@@ -46,14 +47,19 @@ impl Workload {
         Throughput::Elements((self.calls.len() * copies) as u64)
     }
 
-    fn with_buffers(&self, alloc: &Allocator, stream: &Stream, passes: u64) -> Duration {
+    fn with_buffers(&self, alloc: &Allocator, stream: &Stream, passes: impl Iterator) -> Duration {
         let mut blocks: Vec<Option<Buffer>> = vec![None; self.blocks];
         self.time(passes, |block, bytes| {
             blocks[block] = bytes.map(|bytes| alloc.allocate(bytes, stream).unwrap())
         })
     }
 
-    fn with_addresses(&self, alloc: &Allocator, stream: &Stream, passes: u64) -> Duration {
+    fn with_addresses(
+        &self,
+        alloc: &Allocator,
+        stream: &Stream,
+        passes: impl Iterator,
+    ) -> Duration {
         let mut blocks = vec![0; self.blocks];
         self.time(passes, |block, bytes| match bytes {
             Some(bytes) => blocks[block] = raw::allocate(alloc, bytes, stream).unwrap(),
@@ -61,9 +67,9 @@ impl Workload {
         })
     }
 
-    fn time(&self, passes: u64, mut call: impl FnMut(usize, Option<usize>)) -> Duration {
+    fn time(&self, passes: impl Iterator, mut call: impl FnMut(usize, Option<usize>)) -> Duration {
         let start = Instant::now();
-        for _ in 0..passes {
+        for _ in passes {
             self.calls.iter().for_each(|&(block, bytes)| call(block, bytes));
         }
         start.elapsed()
@@ -87,15 +93,16 @@ fn one_thread(criterion: &mut Criterion) {
         let (workload, (alloc, stream)) = (Workload::load(&name), set_up());
         group.throughput(workload.throughput(1));
         group.bench_function(BenchmarkId::new("buffer", &name), |bencher| {
-            bencher.iter_custom(|passes| workload.with_buffers(&alloc, &stream, passes));
+            bencher.iter_custom(|passes| workload.with_buffers(&alloc, &stream, 0..passes));
         });
         group.bench_function(BenchmarkId::new("address", &name), |bencher| {
-            bencher.iter_custom(|passes| workload.with_addresses(&alloc, &stream, passes));
+            bencher.iter_custom(|passes| workload.with_addresses(&alloc, &stream, 0..passes));
         });
     }
 }
 
-/// One allocator, and a stream for each thread. The time runs from the first start to the last end.
+/// One allocator, and a stream for each thread. The threads draw passes from one count, so that none
+/// stands idle while a thread on a slower core finishes its share.
 fn many_threads(criterion: &mut Criterion) {
     let workload = Workload::load(SHARED_TRACE);
     let mut group = criterion.benchmark_group("threads");
@@ -111,19 +118,24 @@ fn many_threads(criterion: &mut Criterion) {
         let worker = |(own, stream)| (if shared { common.clone() } else { own }, stream);
         let workers: Vec<_> = std::iter::repeat_with(set_up).map(worker).take(threads).collect();
         let ready = Barrier::new(threads);
-        let run = |(alloc, stream): &(Allocator, Stream), passes| {
+        let run = |(alloc, stream): &(Allocator, Stream), left: &AtomicI64| {
             ready.wait();
             let start = Instant::now();
-            workload.with_buffers(alloc, stream, passes);
+            workload.with_buffers(
+                alloc,
+                stream,
+                (0..).take_while(|_| left.fetch_sub(1, Ordering::Relaxed) > 0),
+            );
             (start, Instant::now())
         };
         group.throughput(workload.throughput(threads));
         group.bench_function(name, |bencher| {
             bencher.iter_custom(|passes| {
+                let left = &AtomicI64::new(passes as i64 * threads as i64);
                 let (starts, ends): (Vec<_>, Vec<_>) = std::thread::scope(|scope| {
                     let threads: Vec<_> = workers
                         .iter()
-                        .map(|worker| scope.spawn(move || run(worker, passes)))
+                        .map(|worker| scope.spawn(move || run(worker, left)))
                         .collect();
                     threads.into_iter().map(|thread| thread.join().unwrap()).unzip()
                 });
@@ -150,7 +162,7 @@ fn in_a_capture(criterion: &mut Criterion) {
                 if forked {
                     other.wait_for(&stream)?;
                 }
-                time = workload.with_buffers(&alloc, on, 1);
+                time = workload.with_buffers(&alloc, on, 0..1);
                 Ok(())
             })
             .unwrap();
