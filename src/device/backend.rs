@@ -121,3 +121,22 @@ pub(super) trait Backend: Any + Send + Sync {
     fn launch_graph(&self, graph: RawExecutable, stream: RawStream) -> DeviceResult<()>;
     fn destroy_graph(&self, graph: RawExecutable) -> DeviceResult<()>;
 }
+
+/// Keeps the thread in relaxed mode, where its calls cannot invalidate a capture on another stream.
+pub(super) struct Relaxed<'a> {
+    backend: &'a dyn Backend,
+    before: CaptureMode,
+}
+
+impl<'a> Relaxed<'a> {
+    pub(super) fn enter(backend: &'a dyn Backend) -> DeviceResult<Self> {
+        backend.exchange_capture_mode(CaptureMode::Relaxed).map(|before| Self { backend, before })
+    }
+}
+
+impl Drop for Relaxed<'_> {
+    fn drop(&mut self) {
+        // The calls have had their effect, so theirs is the result that the caller needs.
+        _ = self.backend.exchange_capture_mode(self.before);
+    }
+}

@@ -24,7 +24,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
-use backend::{Backend, Properties, RawEvent};
+use backend::{Backend, Properties, RawEvent, Relaxed};
 pub(crate) use backend::{CaptureId, CaptureStatus, Transfer};
 pub(crate) use capture::OwnCapture;
 pub use capture::{CaptureMode, RawGraph};
@@ -126,11 +126,8 @@ impl Device {
 
     /// Makes `calls` in relaxed mode, where they cannot invalidate a capture on another stream.
     fn relaxed<T>(&self, calls: impl FnOnce(&dyn Backend) -> DeviceResult<T>) -> DeviceResult<T> {
-        let mode = self.backend().exchange_capture_mode(CaptureMode::Relaxed)?;
-        let result = calls(self.backend());
-        // The calls have had their effect, so theirs is the result that the caller needs.
-        _ = self.backend().exchange_capture_mode(mode);
-        result
+        let _relaxed = Relaxed::enter(self.backend())?;
+        calls(self.backend())
     }
 }
 

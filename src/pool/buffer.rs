@@ -164,8 +164,12 @@ impl Buffer {
     }
 
     fn span_on(&self, stream: &Stream) -> Result<Option<Range<u64>>> {
-        let start = self.address_on(stream)?;
-        Ok((!self.is_empty()).then(|| start..start + self.len as u64))
+        self.address_on(stream)?;
+        Ok((!self.is_empty()).then(|| self.span()))
+    }
+
+    pub(crate) fn span(&self) -> Range<u64> {
+        self.address..self.address + self.len as u64
     }
 
     fn check_len(&self, other: usize) -> Result<()> {

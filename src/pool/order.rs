@@ -113,6 +113,10 @@ impl Replayer {
         self.writer.writes.get_or_init(RangeSet::new)
     }
 
+    pub(crate) fn written_bytes(&self) -> u64 {
+        self.writes().iter().map(|span| span.end - span.start).sum()
+    }
+
     pub(crate) fn nodes(&self) -> usize {
         self.raw.nodes()
     }

@@ -57,11 +57,10 @@ impl Cuda {
             unsafe { driver!(cuStreamEndCapture(stream.cuda(), &mut graph)) }?;
         }
         // Another capture may be under way, and both of these calls allocate or free.
-        let mode = self.exchange_capture_mode(CaptureMode::Relaxed);
+        let _relaxed = Relaxed::enter(self);
         let result = then(graph);
         // SAFETY: the graph is ours, and an executable does not need its source.
         _ = unsafe { sys::cuGraphDestroy(graph) };
-        _ = mode.and_then(|mode| self.exchange_capture_mode(mode));
         result
     }
 
@@ -110,12 +109,10 @@ impl Cuda {
                 return Ok(probe);
             }
         }
-        let mode = self.exchange_capture_mode(CaptureMode::Relaxed)?;
-        let made = self
-            .create_event()
-            .and_then(|event| Ok(Probe { event, stream: self.create_stream()? }));
-        self.exchange_capture_mode(mode)?;
-        made.inspect(|&probe| probes.push(probe))
+        let _relaxed = Relaxed::enter(self)?;
+        let probe = Probe { event: self.create_event()?, stream: self.create_stream()? };
+        probes.push(probe);
+        Ok(probe)
     }
 
     fn dependencies(&self, node: Node) -> DeviceResult<Nodes> {

@@ -3,8 +3,8 @@
 use std::ptr::null_mut;
 
 use super::{Cuda, memory};
-use crate::device::backend::{Backend, RawKernel, RawStream, Transfer};
-use crate::device::{CaptureMode, DeviceResult};
+use crate::device::DeviceResult;
+use crate::device::backend::{Backend, RawKernel, RawStream, Relaxed, Transfer};
 
 /// The rows of the kernel's parameter.
 const BATCH: usize = 32;
@@ -58,11 +58,8 @@ impl Cuda {
     /// `None` if the driver is too old for the PTX.
     fn gather_kernel(&self) -> Option<RawKernel> {
         *self.gather.get_or_init(|| {
-            let mode = self.exchange_capture_mode(CaptureMode::Relaxed).ok()?;
-            let kernel =
-                self.load_kernel(include_str!("../../../cuda/gather.ptx"), "gather", |_, _| Ok(()));
-            _ = self.exchange_capture_mode(mode);
-            kernel.ok()
+            let _relaxed = Relaxed::enter(self).ok()?;
+            self.load_kernel(include_str!("../../../cuda/gather.ptx"), "gather", |_, _| Ok(())).ok()
         })
     }
 }

@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::KeyId;
 use super::input::{Input, Role};
-use crate::{Result, Stream};
+use crate::{Buffer, Result, Stream};
 
 pub(super) struct Call<'a> {
     pub key: KeyId,
@@ -17,6 +17,11 @@ impl Call<'_> {
     /// Fails if an input has been overwritten.
     pub(super) fn use_inputs(&self) -> Result<()> {
         self.inputs.iter().try_for_each(|input| input.buffer().address_on(self.stream).map(drop))
+    }
+
+    /// The closure's arguments, for a call that copies nothing.
+    pub(super) fn into_arguments(self) -> Vec<Buffer> {
+        self.inputs.into_iter().map(Input::into_buffer).collect()
     }
 
     pub(super) fn bytes(&self) -> usize {

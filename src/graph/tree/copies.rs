@@ -36,8 +36,10 @@ impl Copies {
         for (&index, transfer) in self.inputs.iter().zip(&mut self.transfers) {
             let mut source = call.inputs[index].buffer();
             if call.roles[index] == Role::Leftover {
+                if staged.is_empty() {
+                    pool.order_after_last_run(call.stream)?;
+                }
                 // Its bytes may be where one of these copies is going.
-                pool.order_after_last_run(call.stream)?;
                 source = staged.push_mut(pool.allocator().copy_out(source, call.stream)?);
             }
             transfer.from = address_of(source)?;

@@ -1,6 +1,6 @@
 //! A tree's state machine: whether a call replays, warms up, records or runs uncaptured.
 
-use super::input::{Input, Role};
+use super::input::Role;
 use super::node::Mismatch;
 use super::options::Fallback;
 use super::path::Position;
@@ -66,9 +66,6 @@ impl Tree {
 
         let (results, newest) = match decision {
             Decision::Refuse(mismatch) => return Err(self.refusal(&call, mismatch)),
-            Decision::Uncaptured(_) if self.frozen => {
-                return Err(self.refusal(&call, Some(Mismatch::Input)));
-            }
             Decision::Uncaptured(why) => return self.run_uncaptured(why, call, body),
             Decision::Record(..) if !self.make_room() => {
                 return self.run_uncaptured(Fallback::Budget, call, body);
@@ -107,7 +104,10 @@ impl Tree {
             None => Role::Copied,
         }));
         if call.writes_to_a_copy() {
-            return Err(Decision::Uncaptured(Fallback::Write));
+            return Err(match self.frozen {
+                true => Decision::Refuse(Some(Mismatch::Input)),
+                false => Decision::Uncaptured(Fallback::Write),
+            });
         }
 
         let parent = match self.path.position {
@@ -174,7 +174,7 @@ impl Tree {
         }
         call.use_inputs()?;
         self.pool.order_after_last_run(call.stream)?;
-        let results = body(call.inputs.into_iter().map(Input::into_buffer).collect())?;
+        let results = body(call.into_arguments())?;
         *why.counter(&mut self.stats) += 1;
         Ok(results)
     }

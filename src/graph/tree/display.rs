@@ -28,7 +28,7 @@ impl<K> fmt::Display for GraphTree<K> {
         let mut stack: Vec<_> = below(None, 1).collect();
         while let Some((id, depth)) = stack.pop() {
             let node = &tree.nodes[id];
-            let writes = Bytes(node.graph.writes().iter().map(|span| span.end - span.start).sum());
+            let writes = Bytes(node.graph.written_bytes());
             let here = if tree.path.position == Position::After(id) { " <- last call" } else { "" };
             let (indent, name) = ("  ".repeat(depth), node.graph.name());
             write!(f, "\n{indent}{name}: writes {writes}, replays {}{here}", node.replays)?;

@@ -30,14 +30,7 @@ impl Tree {
         }
         if let Some((id, input_bytes)) = newest {
             let node = &self.nodes[id];
-            let own = node
-                .graph
-                .writes()
-                .iter()
-                .map(|span| span.end - span.start)
-                .sum::<u64>()
-                .next_multiple_of(PAGE)
-                + node.driver_bytes();
+            let own = node.graph.written_bytes().next_multiple_of(PAGE) + node.driver_bytes();
             if own > max_bytes {
                 // Evicting others would not help, now or later.
                 self.keys[node.key].too_large_from = Some(input_bytes);

@@ -34,7 +34,7 @@ impl<'a> Origins<'a> {
         let (inspector, mut arguments) = (pool.inspect(), AHashMap::<_, Vec<_>>::new());
         for (index, buffer) in buffers.iter().enumerate() {
             if let Some(block) = inspector.id(buffer) {
-                arguments.entry(block).or_default().push((index, span(buffer)));
+                arguments.entry(block).or_default().push((index, buffer.span()));
             }
         }
         Self { pool, arguments }
@@ -78,15 +78,11 @@ impl<'a> Origins<'a> {
 
     /// The argument that `buffer` lies within, and how far in.
     fn argument(&self, block: BlockId, buffer: &Buffer) -> Option<(usize, usize)> {
-        let inner = span(buffer);
+        let inner = buffer.span();
         let contains = |(_, outer): &&(usize, Range<u64>)| {
             outer.start <= inner.start && inner.end <= outer.end
         };
         let (index, outer) = self.arguments.get(&block)?.iter().find(contains)?;
         Some((*index, (inner.start - outer.start) as usize))
     }
-}
-
-fn span(buffer: &Buffer) -> Range<u64> {
-    buffer.address()..buffer.address() + buffer.len() as u64
 }

@@ -3,7 +3,7 @@
 use ahash::AHashSet;
 
 use super::copies::Copies;
-use super::input::{Input, Role};
+use super::input::Role;
 use super::node::{Binding, Node, Output};
 use super::origins::{Origins, Results};
 use super::path::Position;
@@ -22,9 +22,9 @@ impl Tree {
         let kept: Vec<_> =
             self.blocks_with(&call, &[Role::Kept]).into_iter().map(|(_, block)| block).collect();
 
-        let (options, mut results) = (self.capture_options(&call), Vec::new());
+        let (key, options, mut results) = (call.key, self.capture_options(&call), Vec::new());
         self.pool.warm_up_with(call.stream, options, |capture| {
-            results = body(call.inputs.into_iter().map(Input::into_buffer).collect())?;
+            results = body(call.into_arguments())?;
             self.claim(capture, &results);
             Ok(())
         })?;
@@ -39,7 +39,7 @@ impl Tree {
             .extend(blocks.filter(|&block| pool.run(block) == run && seen.insert(block)));
         drop(pool);
         self.path.position = Position::OffTree;
-        self.keys[call.key].warm = true;
+        self.keys[key].warm = true;
         self.stats.warm_ups += 1;
         Ok(results)
     }
