@@ -1,7 +1,7 @@
 //! The crate's one error type.
 
 use crate::device::DeviceError;
-use crate::snapshot::{Bytes, LeakReport, OutOfMemory, Overwritten};
+use crate::report::{Bytes, LeakReport, OutOfMemory, Overwritten};
 
 /// The result of a graphpool call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -6,6 +6,8 @@ compile_error!("graphpool needs 64-bit Linux");
 // The layers, lowest first. Each uses only those before it, and `error`.
 mod heap;
 
+mod report;
+
 mod snapshot;
 
 mod history;
@@ -30,9 +32,9 @@ pub use graph::{
     TreeOptions, TreeStats,
 };
 pub use pool::{Allocator, Backing, Buffer, Checkpoint, Pool, PoolOptions, Stats, WeakBuffer, raw};
-pub use snapshot::{
-    BlockInfo, Frame, Holder, LeakReport, OutOfMemory, Overwritten, Run, Stray, trace,
-};
+pub use report::{BlockInfo, Frame, Holder, LeakReport, OutOfMemory, Overwritten, Run, Stray};
+
+pub use snapshot::trace;
 
 /// Runs the examples in `docs/` as tests.
 #[cfg(doctest)]

@@ -1,6 +1,6 @@
 //! Taking stacks cheaply, and resolving them only for a report.
 
-use crate::snapshot::Frame;
+use crate::report::Frame;
 
 /// Frames beyond this depth are left out.
 const MAX_DEPTH: usize = 64;

@@ -8,7 +8,7 @@ use ahash::{AHashMap, AHashSet};
 use super::lane::{Block, Lane, LaneGuard, LaneRef, Slot};
 use super::{Claim, Pool, Recorder, directory};
 use crate::history::Stack;
-use crate::snapshot::{BlockInfo, Frame, LeakReport, Stray};
+use crate::report::{BlockInfo, Frame, LeakReport, Stray};
 use crate::{Error, Result};
 
 impl Recorder {

@@ -6,7 +6,7 @@ use super::arena::Arena;
 use super::core::Core;
 use super::lane::LaneRef;
 use crate::Error;
-use crate::snapshot::{Holder, OutOfMemory};
+use crate::report::{Holder, OutOfMemory};
 
 /// How many call sites a report names.
 const HOLDERS: usize = 5;

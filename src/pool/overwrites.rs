@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use rangemap::{RangeMap, RangeSet};
 
 use super::lane::{Block, Lane};
-use crate::snapshot::{Overwritten, Run};
+use crate::report::{Overwritten, Run};
 use crate::{Error, Result};
 
 /// A graph as its outputs know it. It keeps no memory. The atomics change only under the lane's lock.

@@ -13,7 +13,7 @@ use super::records::{Lease, Record};
 use super::routes::{Route, Target};
 use super::{Pool, Replayer, reclaim};
 use crate::device::{Patience, RawGraph, Stream, StreamKey};
-use crate::snapshot::Run;
+use crate::report::Run;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]

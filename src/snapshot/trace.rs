@@ -14,8 +14,8 @@ use std::borrow::Cow;
 
 use ahash::AHashMap;
 
-use super::Bytes;
 use crate::heap::MAX_LEN;
+use crate::report::Bytes;
 
 /// A trace in which every block is allocated once, freed at most once, and every capture ends.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use ahash::AHashMap;
 
 use super::GraphTree;
 use super::path::Position;
-use crate::snapshot::Bytes;
+use crate::report::Bytes;
 
 /// One line for each graph, indented under the one that it follows.
 impl<K> fmt::Display for GraphTree<K> {
