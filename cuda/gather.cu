@@ -1,4 +1,4 @@
-// Many small copies in one launch. After a change, run scripts/build-ptx.sh and commit gather.ptx.
+// Many small copies in one launch. After a change, run scripts/generate.sh and commit gather.ptx.
 
 using word = unsigned long long;
 

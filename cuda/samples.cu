@@ -1,5 +1,5 @@
 // Kernels for the examples and the tests. Every parameter is a 64-bit word, as `Kernel` requires.
-// After a change, run scripts/build-ptx.sh and commit samples.ptx.
+// After a change, run scripts/generate.sh and commit samples.ptx.
 
 using word = unsigned long long;
 

@@ -1,7 +1,7 @@
 //! The crate's one error type.
 
 use crate::device::DeviceError;
-use crate::report::{Bytes, LeakReport, OutOfMemory, Overwritten};
+use crate::report::{Audit, Bytes, Corruption, LeakReport, OutOfMemory, Overwritten, Retained};
 
 /// The result of a graphpool call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -21,6 +21,31 @@ pub enum Error {
     /// An output's bytes have been overwritten since they were written.
     #[error("{0}")]
     Overwritten(Box<Overwritten>),
+
+    /// A captured graph points at memory that it must not use.
+    #[error("{0}")]
+    Audit(Box<Audit>),
+
+    /// Work that was queued earlier has overrun a block, or read a freed one. Each fault is reported
+    /// once, and the call that reports it has done nothing else.
+    #[error("{0}")]
+    Corruption(Box<Corruption>),
+
+    /// A leak scope has ended with more memory in use than it began with.
+    #[error("{0}")]
+    Retained(Box<Retained>),
+
+    /// An environment variable has a value that means nothing.
+    #[error("{name} is {value:?}, but must be {expected}")]
+    #[non_exhaustive]
+    BadVariable {
+        /// The variable.
+        name: &'static str,
+        /// Its value.
+        value: String,
+        /// The values that it can have.
+        expected: &'static str,
+    },
 
     /// An output was used before its graph had ever been replayed.
     #[error(

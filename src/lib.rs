@@ -18,6 +18,8 @@ mod pool;
 
 mod graph;
 
+mod diagnose;
+
 mod interop;
 
 mod error;
@@ -31,8 +33,14 @@ pub use graph::{
     Attachment, Capture, CaptureOptions, Claims, Graph, GraphSet, GraphTree, Input, Outputs,
     TreeOptions, TreeStats,
 };
-pub use pool::{Allocator, Backing, Buffer, Checkpoint, Pool, PoolOptions, Stats, WeakBuffer, raw};
-pub use report::{BlockInfo, Frame, Holder, LeakReport, OutOfMemory, Overwritten, Run, Stray};
+pub use pool::{
+    Allocator, Backing, Buffer, Checkpoint, Checks, Pool, PoolOptions, Stats, WeakBuffer, raw,
+};
+pub use report::{
+    Audit, BlockInfo, Corruption, Coverage, Fault, FaultKind, Finding, Frame, GraphInfo, HeldPool,
+    Hold, Holder, LeakReport, Origin, OutOfMemory, Overwritten, Pinned, Problem, Retained, Run,
+    Severity, Stray, Survivor,
+};
 
 pub use snapshot::trace;
 
@@ -40,6 +48,7 @@ pub use snapshot::trace;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/allocation.md")]
 #[doc = include_str!("../docs/capture.md")]
+#[doc = include_str!("../docs/checks.md")]
 #[doc = include_str!("../docs/outputs.md")]
 #[doc = include_str!("../docs/trees.md")]
 struct Manual;

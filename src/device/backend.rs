@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::history::{History, Known};
-use super::{CaptureMode, DeviceResult, HostKernel};
+use super::{CaptureMode, Check, Contents, DeviceResult, HostKernel, Residence};
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -63,6 +63,8 @@ pub(super) struct Properties {
     pub virtual_memory: bool,
     /// How long an event recorded on an idle stream may take to complete.
     pub event_latency: Duration,
+    /// How much of a block is poisoned.
+    pub poison_reach: u64,
 }
 
 pub(super) trait Backend: Any + Send + Sync {
@@ -77,6 +79,7 @@ pub(super) trait Backend: Any + Send + Sync {
     fn unmap(&self, span: Range<u64>) -> DeviceResult<()>;
     fn allocate_segment(&self, len: u64) -> DeviceResult<u64>;
     fn free_segment(&self, address: u64) -> DeviceResult<()>;
+    fn residence(&self, address: u64) -> DeviceResult<Residence>;
 
     fn create_stream(&self) -> DeviceResult<RawStream>;
     fn destroy_stream(&self, stream: RawStream) -> DeviceResult<()>;
@@ -85,6 +88,14 @@ pub(super) trait Backend: Any + Send + Sync {
     fn fill(&self, stream: RawStream, to: Range<u64>, byte: u8) -> DeviceResult<()>;
     /// The transfers may run in any order.
     fn copy(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()>;
+    /// # Safety
+    /// `from` must stay readable until the copy has run, or if it is captured, while it still can.
+    unsafe fn copy_from_host(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const [u8],
+    ) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.
@@ -101,6 +112,11 @@ pub(super) trait Backend: Any + Send + Sync {
         words: &[u64],
     ) -> DeviceResult<()>;
 
+    /// The address of [`LogWords`](super::guards::LogWords) that both the host and the device can reach
+    /// for as long as the device lasts. This also loads the kernel for `launch_check`.
+    fn create_log(&self) -> DeviceResult<u64>;
+    fn launch_check(&self, stream: RawStream, check: Check) -> DeviceResult<()>;
+
     /// Events are reused, and never destroyed.
     fn create_event(&self) -> DeviceResult<RawEvent>;
     fn record_event(&self, event: RawEvent, stream: RawStream) -> DeviceResult<()>;
@@ -110,7 +126,13 @@ pub(super) trait Backend: Any + Send + Sync {
 
     fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()>;
     /// Ends the capture whatever the result, and instantiates its graph. Counts its nodes too.
-    fn end_capture(&self, stream: RawStream) -> DeviceResult<(RawExecutable, usize)>;
+    fn end_capture(
+        &self,
+        stream: RawStream,
+        contents: Option<&mut Contents>,
+    ) -> DeviceResult<(RawExecutable, usize)>;
+    /// The nodes so far. No other thread may be adding to them.
+    fn read_capture(&self, stream: RawStream, contents: &mut Contents) -> DeviceResult<()>;
     /// Ends the capture and discards its graph.
     fn abort_capture(&self, stream: RawStream);
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus>;

@@ -9,7 +9,7 @@ use super::backend::{CaptureId, CaptureStatus, RawExecutable, RawStream};
 use super::fence::Origin;
 use super::garbage::Garbage;
 use super::history::{History, Known};
-use super::{Device, DeviceResult, Stream};
+use super::{Contents, Device, DeviceResult, Stream, Watch};
 use crate::{Error, Result};
 
 /// Which threads the driver forbids to make capture-unsafe calls while a capture lasts.
@@ -98,19 +98,40 @@ impl Stream {
         let fence = Arc::new(self.fence()?);
         device.backend().begin_capture(self.raw(), mode)?;
         let status = self.status().inspect_err(|_| device.backend().abort_capture(self.raw()))?;
-        origins.insert(self.key(), Origin { status, fence, pooled });
+        origins.insert(self.key(), Origin { status, fence, pooled, watch: Watch::default() });
         Ok(())
     }
 
     fn end_any_capture(&self) -> DeviceResult<RawGraph> {
-        self.forget_origin();
-        let (raw, nodes) = self.device().backend().end_capture(self.raw())?;
+        let watch = self
+            .forget_origin()
+            .map(|origin| origin.watch)
+            .filter(|watch| Arc::strong_count(watch) > 1);
+        let mut contents = watch.as_ref().map(|_| Contents::default());
+        let (raw, nodes) = self.device().backend().end_capture(self.raw(), contents.as_mut())?;
+        watch.zip(contents).map(|(watch, contents)| watch.set(contents));
         Ok(RawGraph { device: self.device().clone(), raw, launching: Mutex::default(), nodes })
     }
 
     /// Must precede the capture's end, after which the stream may take real work again.
-    fn forget_origin(&self) {
-        self.device().0.origins.write().remove(&self.key());
+    fn forget_origin(&self) -> Option<Origin> {
+        self.device().0.origins.write().remove(&self.key())
+    }
+
+    /// Where the contents of `capture` will be once it has ended, provided that we end it.
+    pub(crate) fn watch(&self, capture: CaptureId) -> Option<Watch> {
+        let origins = self.device().0.origins.read();
+        let origin =
+            origins.values().find(|origin| origin.status == CaptureStatus::Active(capture));
+        origin.map(|origin| origin.watch.clone())
+    }
+
+    /// What this stream's capture holds so far. No other thread may be adding to it.
+    pub(crate) fn contents(&self) -> DeviceResult<Contents> {
+        let mut contents = Contents::default();
+        self.device()
+            .relaxed(|backend| backend.read_capture(self.raw(), &mut contents))
+            .map(|()| contents)
     }
 
     pub(crate) fn check_capturable(&self) -> Result<()> {

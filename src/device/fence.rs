@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use super::backend::{CaptureStatus, RawEvent, RawStream};
-use super::{Device, DeviceResult, Stream, StreamKey};
+use super::{Device, DeviceResult, Stream, StreamKey, Watch};
 
 /// A point in a stream's work.
 pub(crate) struct Fence {
@@ -34,6 +34,8 @@ pub(super) struct Origin {
     pub fence: Arc<Fence>,
     /// A pool will end it.
     pub pooled: bool,
+    /// Filled as it ends, if anyone else holds this.
+    pub watch: Watch,
 }
 
 impl Fence {
@@ -104,6 +106,11 @@ impl BoundStream {
     #[inline]
     pub(crate) fn key(&self) -> StreamKey {
         self.key
+    }
+
+    /// The `CUstream`.
+    pub(crate) fn handle(&self) -> u64 {
+        self.stream.handle()
     }
 
     /// A handle for the stream, unless it is another thread's per-thread stream, which has none.

@@ -1,4 +1,4 @@
-//! Driver objects that have been dropped but not yet destroyed.
+//! What has been dropped but not yet destroyed.
 
 use super::backend::{CaptureStatus, RawExecutable, RawStream};
 use super::stream::Owner;
@@ -7,6 +7,10 @@ use super::{Device, DeviceResult};
 pub(super) enum Garbage {
     Stream(RawStream, Owner),
     Graph(RawExecutable),
+    /// A user's value, whose destructor may do anything.
+    Value {
+        _owned: Box<dyn Send>,
+    },
 }
 
 impl Device {
@@ -14,20 +18,29 @@ impl Device {
         self.0.garbage.lock().push(garbage);
     }
 
+    /// Drops `value` at the next sweep.
+    pub(crate) fn drop_later(&self, value: Box<dyn Send>) {
+        self.discard(Garbage::Value { _owned: value });
+    }
+
     /// Destroys what has been dropped. This runs foreign destructors, so hold no lock.
-    pub(crate) fn sweep(&self) {
+    ///
+    /// Says whether that included a user's value, which may have owned memory.
+    pub(crate) fn sweep(&self) -> bool {
         let mut garbage = std::mem::take(&mut *self.0.garbage.lock());
         if garbage.is_empty() {
-            return;
+            return false;
         }
+        let values = garbage.iter().any(|item| matches!(item, Garbage::Value { .. }));
         let swept = self.relaxed(|_| {
             garbage.retain(|item| !self.destroy(item).unwrap_or(false));
             Ok(())
         });
-        if let Err(error) = swept {
+        if let Err(error) = &swept {
             tracing::debug!(%error, "driver objects are kept for the next sweep");
         }
         self.0.garbage.lock().append(&mut garbage);
+        values && swept.is_ok()
     }
 
     /// Destroys `garbage`, unless that has to wait.
@@ -42,6 +55,7 @@ impl Device {
                 }
             }
             Garbage::Graph(graph) => self.backend().destroy_graph(graph)?,
+            Garbage::Value { .. } => {}
         }
         Ok(true)
     }

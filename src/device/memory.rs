@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Device, DeviceResult};
+use super::{Device, DeviceResult, Residence};
 use crate::Result;
 
 /// Device memory is backed in multiples of this.
@@ -21,6 +21,10 @@ impl Device {
 
     pub(crate) fn has_virtual_memory(&self) -> bool {
         self.0.properties.virtual_memory
+    }
+
+    pub(crate) fn residence(&self, address: u64) -> DeviceResult<Residence> {
+        self.relaxed(|backend| backend.residence(address))
     }
 
     pub(crate) fn reserve(&self, len: u64) -> DeviceResult<Range<u64>> {

@@ -7,10 +7,12 @@
 
 mod backend;
 mod capture;
+mod contents;
 mod cuda;
 mod error;
 mod fence;
 mod garbage;
+mod guards;
 mod history;
 mod host;
 mod kernel;
@@ -28,10 +30,12 @@ use backend::{Backend, Properties, RawEvent, Relaxed};
 pub(crate) use backend::{CaptureId, CaptureStatus, Transfer};
 pub(crate) use capture::OwnCapture;
 pub use capture::{CaptureMode, RawGraph};
+pub(crate) use contents::{Contents, Operation, Residence, Watch, Word};
 pub(crate) use error::DeviceResult;
 pub use error::{DeviceError, DeviceErrorKind};
 pub(crate) use fence::{BoundStream, Fence, Patience};
 use garbage::Garbage;
+pub(crate) use guards::{Check, Fault, FaultKind, FaultLog, Poison, Stage};
 pub(crate) use history::{Node, Nodes};
 pub use host::{HostControl, HostMemory, HostOptions};
 pub use kernel::{HostKernel, Kernel};
@@ -50,6 +54,7 @@ struct Shared {
     properties: Properties,
     garbage: Mutex<Vec<Garbage>>,
     spare_events: Mutex<Vec<RawEvent>>,
+    spare_logs: Mutex<Vec<u64>>,
     /// The captures that we began, by stream.
     /// Held for writing while a capture begins, so that no fence is recorded at that moment.
     origins: RwLock<BTreeMap<StreamKey, fence::Origin>>,
@@ -62,6 +67,7 @@ impl Device {
             properties,
             garbage: Mutex::default(),
             spare_events: Mutex::default(),
+            spare_logs: Mutex::default(),
             origins: RwLock::default(),
         }))
     }

@@ -34,9 +34,10 @@ pub(super) enum Owner {
 pub(crate) struct StreamKey(u64);
 
 impl StreamKey {
-    /// The key of the calling thread's per-thread stream. No handle has the top bit set.
+    /// The key of the calling thread's per-thread stream, which also tells threads apart, even as they
+    /// exit. No handle has the top bit set.
     #[inline]
-    fn of_this_thread() -> Self {
+    pub(crate) fn of_this_thread() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
         thread_local!(static KEY: Cell<u64> = const { Cell::new(0) });
         if KEY.get() == 0 {
@@ -60,6 +61,10 @@ impl Device {
     /// A new stream that does not synchronise with the legacy default stream.
     pub fn new_stream(&self) -> Result<Stream> {
         self.sweep();
+        Ok(self.create_stream()?)
+    }
+
+    pub(super) fn create_stream(&self) -> DeviceResult<Stream> {
         let raw = self.relaxed(|backend| backend.create_stream())?;
         Ok(self.stream(raw, Some(Owner::Device)))
     }
@@ -103,7 +108,28 @@ impl Stream {
     /// On a capturing stream this is an error that leaves the capture intact.
     pub fn synchronize(&self) -> Result<()> {
         self.refuse_capture("synchronise")?;
-        Ok(self.device().relaxed(|backend| backend.synchronize_stream(self.raw()))?)
+        Ok(self.finish()?)
+    }
+
+    /// Like [`synchronize`](Self::synchronize), for a stream that is known not to be capturing.
+    pub(crate) fn finish(&self) -> DeviceResult<()> {
+        self.device().relaxed(|backend| backend.synchronize_stream(self.raw()))
+    }
+
+    /// Queues a copy from host memory to the device address `to`, and does not wait for it.
+    ///
+    /// If the copy is captured, each replay reads the host memory anew. See
+    /// [`Capture::keep_host`](crate::Capture::keep_host).
+    ///
+    /// # Safety
+    /// `from` must stay valid and unchanged until the copy has run. For a captured copy that goes for
+    /// every replay, though it may change between them.
+    pub unsafe fn copy_from_host(&self, to: u64, from: *const [u8]) -> Result<()> {
+        if !from.is_empty() {
+            // SAFETY: the caller's duties are the same.
+            unsafe { self.device().backend().copy_from_host(self.raw(), to, from) }?;
+        }
+        Ok(())
     }
 
     /// Makes this stream's later work wait for the work queued on `other` so far.

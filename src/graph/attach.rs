@@ -1,19 +1,24 @@
 //! Putting a pool behind a capture that the caller begins and ends.
 
+use std::fmt;
 use std::ops::Deref;
 
 use super::{Capture, CaptureOptions, Outputs};
+use crate::device::{CaptureId, CaptureStatus, Watch};
 use crate::pool::Kind;
-use crate::{Error, Pool, Result, Stream};
+use crate::{Audit, Error, Pool, Result, Stream};
 
-/// A pool's hold on the caller's own capture. Dropping it leaves the leak check to the pool's next
-/// capture, but the graph's memory is kept all the same.
-#[derive(Debug)]
+/// A pool's hold on the caller's own capture. Dropping it skips the audit and leaves the leak check to
+/// the pool's next capture, but the graph's memory is kept all the same.
 #[must_use = "dropping this stops routing allocations to the pool"]
-pub struct Attachment(Capture);
+pub struct Attachment {
+    capture: Capture,
+    /// Unless checks are off: the driver's capture, and where its contents will be if we end it.
+    audited: Option<(CaptureId, Option<Watch>)>,
+}
 
 impl Pool {
-    /// Routes the allocations of the capture that `stream` is in to this pool, from now until
+    /// Routes the allocations of the capture that began on `stream` to this pool, from now until
     /// [`Attachment::finish`].
     ///
     /// The CUDA graph itself keeps its memory alive, until it, its executables and their launches
@@ -28,8 +33,8 @@ impl Pool {
     /// let attachment = pool.attach(&stream)?;
     /// let output = alloc.allocate(1024, &stream)?;
     /// output.fill(&stream, 1)?;
-    /// let graph = stream.end_capture()?;
     /// attachment.finish(&output)?;
+    /// let graph = stream.end_capture()?;
     /// # Ok::<(), graphpool::Error>(())
     /// ```
     pub fn attach(&self, stream: &Stream) -> Result<Attachment> {
@@ -41,19 +46,31 @@ impl Pool {
         self.allocator().device().check_stream(stream)?;
         stream.capture_id()?.ok_or(Error::NotCapturing)?;
         let capture = Capture::open(self, stream, Kind::Attached, &options)?;
-        capture.recorder.route(stream, options.stacks)?;
+        let audited = capture.route()?;
         capture.recorder.lease_to_capture(stream)?;
-        Ok(Attachment(capture))
+        Ok(Attachment { capture, audited })
     }
 }
 
 impl Attachment {
-    /// Stops routing, and checks that `outputs` are all that the capture has left live.
+    /// Stops routing, audits the graph, and checks that `outputs` are all that the capture has left live.
     ///
-    /// Call this once the capture has ended, or at least after its last allocation.
-    pub fn finish(self, outputs: &(impl Outputs + ?Sized)) -> Result<()> {
-        self.claim(outputs);
-        self.check()
+    /// Call this on the capturing thread, after the capture's last work and just before its end. Once
+    /// cudarc or the driver has ended the capture, its graph is out of reach, and there is no audit.
+    pub fn finish(self, outputs: &(impl Outputs + ?Sized)) -> Result<Audit> {
+        let stream = self.stream();
+        let Some((capture, watch)) = &self.audited else { return self.conclude(None, outputs) };
+        if stream.status()? != CaptureStatus::Active(*capture) {
+            return self.conclude(watch.as_ref().and_then(|watch| watch.get()), outputs);
+        }
+        self.recorder.seal()?;
+        self.conclude(Some(&stream.contents()?), outputs)
+    }
+}
+
+impl fmt::Debug for Attachment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Attachment").field(&self.capture).finish()
     }
 }
 
@@ -61,6 +78,6 @@ impl Deref for Attachment {
     type Target = Capture;
 
     fn deref(&self) -> &Capture {
-        &self.0
+        &self.capture
     }
 }

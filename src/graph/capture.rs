@@ -2,58 +2,16 @@
 
 use std::fmt;
 
-use super::{Claims, Graph, Outputs};
-use crate::device::OwnCapture;
+use super::{CaptureOptions, Claims, Graph, Outputs};
+use crate::device::{CaptureId, Contents, OwnCapture, Watch};
 use crate::pool::{Kind, Recorder};
-use crate::{CaptureMode, Pool, Result, Stream};
-
-/// How to capture one graph.
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct CaptureOptions {
-    name: Option<String>,
-    pub(super) stacks: bool,
-    /// `None` leaves it to whoever captures.
-    pub(super) transient: Option<bool>,
-    mode: CaptureMode,
-}
-
-impl Default for CaptureOptions {
-    fn default() -> Self {
-        Self { name: None, stacks: true, transient: None, mode: CaptureMode::default() }
-    }
-}
-
-impl CaptureOptions {
-    /// What reports call the graph; its number in the pool by default.
-    pub fn name(self, name: impl Into<String>) -> Self {
-        Self { name: Some(name.into()), ..self }
-    }
-
-    /// Whether each allocation takes a stack for leak reports; it does by default. That costs
-    /// microseconds. Without stacks a report still gives each block's size and call site.
-    pub fn stacks(self, stacks: bool) -> Self {
-        Self { stacks, ..self }
-    }
-
-    /// Whether later captures may reuse the outputs' bytes. Except in a [`GraphSet`](crate::GraphSet),
-    /// by default they may not, and the outputs are *held*. Using either kind after it has been overwritten is an error.
-    ///
-    /// Raw addresses, and the outputs of an attached capture, are always held.
-    pub fn transient(self, transient: bool) -> Self {
-        Self { transient: Some(transient), ..self }
-    }
-
-    /// The driver's capture mode; thread-local by default. An attached capture has its own already.
-    pub fn mode(self, mode: CaptureMode) -> Self {
-        Self { mode, ..self }
-    }
-}
+use crate::{Audit, Checks, Coverage, Error, Pool, Result, Severity, Stream};
 
 /// A capture, or a warm-up, that is under way.
 pub struct Capture {
     pub(super) recorder: Recorder,
     stream: Stream,
+    lenient: bool,
 }
 
 impl Capture {
@@ -64,9 +22,37 @@ impl Capture {
         options: &CaptureOptions,
     ) -> Result<Self> {
         Ok(Self {
-            recorder: Recorder::open(pool, stream, kind, options.name.as_deref())?,
+            recorder: Recorder::open(pool, stream, kind, options.name.as_deref(), options.stacks)?,
             stream: stream.clone(),
+            lenient: options.lenient,
         })
+    }
+
+    /// Starts routing. For a capture that is to be audited, returns where its contents will be.
+    pub(super) fn route(&self) -> Result<Option<(CaptureId, Option<Watch>)>> {
+        let capture =
+            self.recorder.route(&self.stream)?.filter(|_| self.recorder.checks() > Checks::Off);
+        Ok(capture.map(|capture| (capture, self.stream.watch(capture))))
+    }
+
+    /// Audits the graph's `contents`, and checks for leaks.
+    pub(super) fn conclude(
+        &self,
+        contents: Option<&Contents>,
+        outputs: &(impl Outputs + ?Sized),
+    ) -> Result<Audit> {
+        let audit = self.recorder.audit(contents);
+        self.claim(outputs);
+        self.check()?;
+        if audit.severity() == Some(Severity::Error) && !self.lenient {
+            return Err(Error::Audit(Box::new(audit)));
+        }
+        let is_expected =
+            audit.coverage == Coverage::Complete || self.recorder.checks() == Checks::Off;
+        if !audit.is_clean() || !is_expected {
+            tracing::warn!("{audit}");
+        }
+        Ok(audit)
     }
 
     /// The stream that the capture began on.
@@ -90,6 +76,23 @@ impl Capture {
         self.recorder.claim(&Claims::of(outputs));
     }
 
+    /// Has the graph own `owner`, for what the audit cannot see: a buffer that is reached through a pointer
+    /// in device memory, a kernel's module, a communicator.
+    ///
+    /// Once the graph has gone and its last replay has finished, the next [`trim`](crate::Allocator::trim)
+    /// drops it, if nothing has before.
+    pub fn keep(&self, owner: impl Send + 'static) {
+        self.recorder.keep(Box::new(owner), 0..0);
+    }
+
+    /// Like [`keep`](Self::keep), for host memory that the graph copies from or to, such as an
+    /// `Arc<[f32]>`. The audit then has no finding for those copies.
+    pub fn keep_host<T>(&self, owner: impl AsRef<[T]> + Send + 'static) {
+        let owner = Box::new(owner);
+        let memory = (*owner).as_ref().as_ptr_range();
+        self.recorder.keep(owner, memory.start as u64..memory.end as u64);
+    }
+
     /// Runs the leak check now, in constant time: every live block of the pool must be an output
     /// of an earlier graph, or have been claimed. A failure leaves the capture as it was.
     pub fn check(&self) -> Result<()> {
@@ -103,8 +106,8 @@ impl Pool {
     ///
     /// Whatever is allocated on those streams, by any thread, comes from this pool. What `body`
     /// returns are the graph's outputs, and any other block that it leaves live is an
-    /// [`Error::Leak`](crate::Error::Leak). After an error or a panic, the stream and the pool are
-    /// ready for another capture.
+    /// [`Error::Leak`]. The graph keeps the outside blocks that it uses, and a use of freed memory is an
+    /// [`Error::Audit`]. After an error or a panic, the stream and the pool are ready for another capture.
     ///
     /// ```
     /// # let alloc = graphpool::Allocator::for_device(0)?;
@@ -141,21 +144,23 @@ impl Pool {
         // Each early return, and a panic, rolls back by dropping these two.
         let capture = Capture::open(self, stream, Kind::Own, &options)?;
         let driver = OwnCapture::begin(stream, options.mode)?;
-        capture.recorder.route(stream, options.stacks)?;
+        let watch = capture.route()?.and_then(|(_, watch)| watch);
 
         let outputs = body(&capture)?;
 
         stream.capture_id()?;
+        capture.recorder.seal()?;
         let graph = driver.end()?;
-        capture.claim(&outputs);
-        capture.check()?;
-        if graph.nodes() == 0 {
+        let contents = watch.as_ref().and_then(|watch| watch.get());
+        let audit = capture.conclude(contents, &outputs)?;
+        if contents.map_or(graph.nodes(), |contents| contents.nodes.len()) == 0 {
             tracing::warn!(
                 graph = &**capture.recorder.name(),
                 "the captured graph is empty: was its work sent to another stream?"
             );
         }
-        Ok((Graph(capture.recorder.into_replayer(graph, options.transient == Some(true))), outputs))
+        let replayer = capture.recorder.into_replayer(graph, options.transient == Some(true));
+        Ok((Graph { replayer, audit }, outputs))
     }
 
     /// Runs `body` for real, with what it allocates on `stream` taken from this pool.
@@ -181,8 +186,9 @@ impl Pool {
         self.allocator().device().check_stream(stream)?;
         stream.refuse_capture("warm up")?;
         let capture = Capture::open(self, stream, Kind::WarmUp, &options)?;
-        capture.recorder.route(stream, options.stacks)?;
+        capture.route()?;
         let outputs = body(&capture)?;
+        capture.recorder.seal()?;
         capture.claim(&outputs);
         capture.check()?;
         capture.recorder.finish_warm_up(options.transient == Some(true));

@@ -2,13 +2,15 @@
 
 mod attach;
 mod capture;
+mod options;
 mod outputs;
 mod replay;
 mod set;
 mod tree;
 
 pub use attach::Attachment;
-pub use capture::{Capture, CaptureOptions};
+pub use capture::Capture;
+pub use options::CaptureOptions;
 pub use outputs::{Claims, Outputs};
 pub use replay::Graph;
 pub use set::GraphSet;

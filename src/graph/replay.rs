@@ -3,12 +3,15 @@
 use std::fmt;
 
 use crate::pool::Replayer;
-use crate::{Pool, Result, Stream};
+use crate::{Audit, Buffer, Pinned, Pool, Result, Stream};
 
 /// A CUDA graph, and its hold on the memory that it uses. It keeps none of its outputs alive.
 ///
 /// It can be dropped at any time, even with replays in flight. Its outputs stay readable.
-pub struct Graph(pub(super) Replayer);
+pub struct Graph {
+    pub(super) replayer: Replayer,
+    pub(super) audit: Audit,
+}
 
 impl Graph {
     /// Queues one run of the graph on `stream`, which need not be the one it was captured on.
@@ -17,17 +20,32 @@ impl Graph {
     /// since. It writes this graph's outputs, and any other output that it overwrites becomes an error
     /// to use. If an output that the graph itself reads is unwritten or overwritten, nothing runs.
     pub fn replay(&self, stream: &Stream) -> Result<()> {
-        self.0.replay(stream, &[], |_, _| ())
+        self.replayer.replay(stream, &[], |_, _| ())
+    }
+
+    /// What was found in the graph's nodes when its capture ended.
+    pub fn audit(&self) -> &Audit {
+        &self.audit
+    }
+
+    /// The outside blocks that the graph keeps, largest first.
+    pub fn pins(&self) -> Vec<Pinned> {
+        self.replayer.pins()
+    }
+
+    /// Whether the block of `buffer` is among the graph's [`pins`](Self::pins).
+    pub fn is_pinning(&self, buffer: &Buffer) -> bool {
+        self.replayer.is_pinning(buffer)
     }
 
     /// What reports call this graph.
     pub fn name(&self) -> &str {
-        self.0.name()
+        self.replayer.name()
     }
 
     /// The pool that it was captured into.
     pub fn pool(&self) -> &Pool {
-        self.0.pool()
+        self.replayer.pool()
     }
 }
 

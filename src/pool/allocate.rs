@@ -5,14 +5,15 @@ use std::sync::Arc;
 use super::branches::BranchSet;
 use super::core::Core;
 use super::directory;
+use super::guards::{GUARD, Watch};
 use super::lane::{Birth, BlockRef, Lane, LaneRef, Request, Slot};
 use super::reclaim::{self, Goal};
 use super::routes::{self, Target};
 use super::waitlist::Fences;
-use crate::device::{DeviceErrorKind, Patience, Stream};
+use crate::device::{CaptureStatus, DeviceErrorKind, Patience, Stream};
 use crate::heap::MAX_LEN;
 use crate::history::Stack;
-use crate::{Error, Result};
+use crate::{Checks, Error, Result};
 
 /// A new block and its address.
 pub(super) type Taken = (BlockRef, u64);
@@ -27,6 +28,7 @@ impl Core {
     ) -> Result<Option<Taken>> {
         if (1..=MAX_LEN).contains(&request.bytes)
             && !self.routes.any()
+            && !self.checks.is_full()
             && *stream.device() == self.device
             && let Some(lane) = directory::recent_lane_for(self.id, stream.key())
             && let Some(mut lane) = lane.lock()
@@ -50,37 +52,51 @@ impl Core {
             bytes => return Err(Error::AbsurdSize { bytes: bytes as usize }),
         }
         let mut order = self.route(request, stream)?;
+        if order.request.guarded {
+            return self.allocate_guarded(order).map(Some);
+        }
+        self.take_or_grow(&mut order).map(Some)
+    }
+
+    pub(super) fn take_or_grow(self: &Arc<Self>, order: &mut Order<'_>) -> Result<Taken> {
         if let Some(lane) = order.known_lane(self) {
             if let Some(taken) = order.take(lane)? {
-                return Ok(Some(taken));
+                return Ok(taken);
             }
             reclaim::finish_frees(lane, Patience::None)?;
             if let Some(taken) = order.take(lane)? {
-                return Ok(Some(taken));
+                return Ok(taken);
             }
         }
         self.device.sweep();
-        tracing::trace!(bytes = request.bytes, "no cached block fits");
-        self.grow_and_take(&mut order).map(Some)
+        tracing::trace!(bytes = order.request.bytes, "no cached block fits");
+        self.grow_and_take(order)
     }
 
-    /// Decides which pool a request is for.
-    fn route<'a>(&self, request: Request, stream: &'a Stream) -> Result<Order<'a>> {
+    /// Decides which pool a request is for, and whether it is guarded.
+    fn route<'a>(&self, mut request: Request, stream: &'a Stream) -> Result<Order<'a>> {
         let capture = if self.routes.any() { stream.capture_id()? } else { None };
         // A warm-up runs for real, so to it a persistent block is just an ordinary one.
         let routed = |_: &Target| capture.is_some() || !routes::is_persistent();
-        let Some(target) = self.routes.target(capture, stream.key()).filter(routed) else {
-            return Ok(Order { request, stream, place: Place::Stream, stack: Stack::default() });
+        let target = self.routes.target(capture, stream.key()).filter(routed);
+        let place = match target {
+            None => Place::Stream,
+            Some(target) if routes::is_persistent() => Place::Persistent(target),
+            Some(target) if target.core == self.id => Place::Capture(target),
+            Some(target) => {
+                let pool = target.lane.lock().map(|lane| lane.name.to_string());
+                return Err(Error::ForeignPool { pool: pool.unwrap_or_default() });
+            }
         };
-        let place = if routes::is_persistent() {
-            Place::Persistent(target)
-        } else if target.core == self.id {
-            Place::Capture(target)
-        } else {
-            let pool = target.lane.lock().map(|lane| lane.name.to_string());
-            return Err(Error::ForeignPool { pool: pool.unwrap_or_default() });
-        };
-        let stack = if target.stacks { Stack::take() } else { Stack::default() };
+        request.guarded = request.bytes < MAX_LEN - GUARD
+            && match place {
+                Place::Capture(target) => target.checks == Checks::Full,
+                Place::Persistent(_) => self.wants_guards()?,
+                // Our kernels must stay out of a capture that no pool is attached to.
+                Place::Stream => self.wants_guards()? && stream.status()? == CaptureStatus::None,
+            };
+        let wants_stack = target.map_or(request.guarded, |target| target.stacks);
+        let stack = if wants_stack { Stack::take() } else { Stack::default() };
         Ok(Order { request, stream, place, stack })
     }
 
@@ -177,15 +193,15 @@ impl Core {
 }
 
 /// A request that has been routed.
-struct Order<'a> {
-    request: Request,
-    stream: &'a Stream,
-    place: Place,
+pub(super) struct Order<'a> {
+    pub request: Request,
+    pub stream: &'a Stream,
+    pub place: Place,
     stack: Stack,
 }
 
 #[derive(Clone, Copy)]
-enum Place {
+pub(super) enum Place {
     /// The stream's lane of the default pool.
     Stream,
     /// The capture's private pool.
@@ -196,7 +212,7 @@ enum Place {
 }
 
 impl Order<'_> {
-    fn known_lane(&self, core: &Core) -> Option<LaneRef> {
+    pub(super) fn known_lane(&self, core: &Core) -> Option<LaneRef> {
         match self.place {
             Place::Capture(target) => Some(target.lane),
             Place::Persistent(_) => core.default_lane(None),
@@ -236,6 +252,9 @@ impl Order<'_> {
                 branches: BranchSet::new(),
             }));
         }
+        let block = &mut lane.blocks[slot];
+        block.epoch = lane.core.routes.epoch();
+        block.watch = self.request.guarded.then(|| Watch::new(std::mem::take(&mut self.stack)));
         match self.place {
             Place::Capture(_) => lane.note_birth(slot, self.stream),
             Place::Stream if lane.is_home(self.stream) => {}

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -10,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::core::Core;
 use super::lane::Request;
-use super::{Backing, Buffer, Stats, directory, reclaim, routes};
+use super::{Backing, Buffer, Checks, Stats, directory, reclaim, routes};
 use crate::{Device, Result, Stream};
 
 /// A caching, stream-ordered allocator for one device. Clones are the same allocator, and any thread
@@ -33,9 +32,12 @@ struct Handle(Arc<Core>);
 impl Allocator {
     /// The process-wide allocator for GPU `ordinal`, or for the host device if there is no GPU. See
     /// [`Device::open`].
+    ///
+    /// It is an error if `GRAPHPOOL_CHECKS` names no level of [`Checks`]. [`new`](Self::new) only logs that.
     pub fn for_device(ordinal: usize) -> Result<Self> {
         static ALL: Mutex<BTreeMap<usize, Allocator>> = Mutex::new(BTreeMap::new());
         let device = Device::open(ordinal)?;
+        Checks::from_environment()?;
         Ok(ALL.lock().entry(ordinal).or_insert_with(|| Self::new(&device)).clone())
     }
 
@@ -49,7 +51,8 @@ impl Allocator {
 
     /// Like [`new`](Self::new), with `backing` for every pool that does not choose its own.
     pub fn with_backing(device: &Device, backing: Backing) -> Self {
-        Self(Arc::new(Handle(Core::new(device, backing))))
+        let checks = Checks::from_environment().inspect_err(|error| tracing::error!(%error));
+        Self(Arc::new(Handle(Core::new(device, backing, checks.unwrap_or(Checks::BUILT_IN)))))
     }
 
     #[inline]
@@ -68,7 +71,13 @@ impl Allocator {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Buffer> {
-        let request = Request { bytes: bytes as u64, site: Location::caller(), raw: false };
+        Ok(Buffer::new(self.core().allocate(Request::new(bytes), stream)?, bytes))
+    }
+
+    /// Allocates a block in a capture, which is to be written before each replay begins.
+    #[track_caller]
+    pub(crate) fn allocate_input(&self, bytes: usize, stream: &Stream) -> Result<Buffer> {
+        let request = Request { filled: true, ..Request::new(bytes) };
         Ok(Buffer::new(self.core().allocate(request, stream)?, bytes))
     }
 
@@ -84,7 +93,7 @@ impl Allocator {
     #[track_caller]
     pub fn copy_out(&self, source: &Buffer, stream: &Stream) -> Result<Buffer> {
         source.address_on(stream)?;
-        let request = Request { bytes: source.len() as u64, site: Location::caller(), raw: false };
+        let request = Request::new(source.len());
         let copy =
             Buffer::new(self.persistent(|| self.core().allocate(request, stream))?, source.len());
         copy.copy_from(stream, source).map(|()| copy)
@@ -110,9 +119,27 @@ impl Allocator {
         let device = self.device();
         device.sweep();
         reclaim::trim_orphans(device);
-        let released = self.core().trim();
-        device.sweep();
-        Ok(released?)
+        let mut released = 0;
+        // What a graph has kept may itself own memory.
+        loop {
+            let result = self.core().trim();
+            let again = device.sweep();
+            released += result?;
+            if !again {
+                return Ok(released);
+            }
+        }
+    }
+
+    /// Sets how much is checked, and returns the level that it was. Blocks and captures that exist
+    /// already keep to the level that they began at.
+    pub fn set_checks(&self, checks: Checks) -> Checks {
+        self.core().checks.replace(checks)
+    }
+
+    /// How much is checked.
+    pub fn checks(&self) -> Checks {
+        self.core().checks.get()
     }
 
     /// Caps [`Stats::reserved_bytes`], or lifts the cap. Lowering it releases nothing by itself.

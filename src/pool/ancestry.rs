@@ -23,6 +23,11 @@ impl Clock {
         other.0.iter().enumerate().all(|(chain, &theirs)| theirs <= self.count(chain))
     }
 
+    /// How many nodes.
+    pub(super) fn len(&self) -> usize {
+        self.0.iter().map(|&count| count as usize).sum()
+    }
+
     fn count(&self, chain: usize) -> u32 {
         self.0.get(chain).copied().unwrap_or(0)
     }

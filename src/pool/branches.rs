@@ -87,6 +87,24 @@ impl Branches {
         (0..self.streams.len()).collect()
     }
 
+    /// The capture's streams, as far as this thread has handles for them. The first is its own.
+    pub(super) fn stream(&self, branch: usize) -> Option<&Stream> {
+        self.streams[branch].local()
+    }
+
+    /// A branch whose next node comes after all that `users` have queued, by preference the first.
+    pub(super) fn after(&mut self, users: &BranchSet) -> Option<usize> {
+        if users[..] == [0] {
+            return Some(0);
+        }
+        let (release, now) = (self.release_now(users.clone()), self.read(0).unwrap_or_default());
+        match users[..] {
+            _ if release.precedes(0, &now) => Some(0),
+            [only] => Some(only),
+            _ => None,
+        }
+    }
+
     pub(super) fn keep_off(&mut self, span: Range<u64>) {
         self.off_limits.insert(span);
     }
@@ -168,7 +186,7 @@ impl Branches {
 
     /// Fails for another thread's per-thread stream, and on drivers before CUDA 12.3. That costs
     /// some reuse, and no safety.
-    fn read(&mut self, branch: usize) -> Option<Clock> {
+    pub(super) fn read(&mut self, branch: usize) -> Option<Clock> {
         self.ancestry.behind(self.streams[branch].local()?).ok()
     }
 }

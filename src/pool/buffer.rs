@@ -7,6 +7,7 @@ use bytemuck::Pod;
 
 use super::allocate::Taken;
 use super::free::disown;
+use super::guards::{OriginId, note_origin};
 use super::lane::{BlockId, BlockRef, LaneRef};
 use crate::device::Transfer;
 use crate::{Error, Result, Stream};
@@ -21,6 +22,8 @@ pub struct Buffer {
     pub(super) block: Option<BlockRef>,
     address: u64,
     len: usize,
+    /// For a clone of a guarded block, the entry that says where it was made.
+    origin: Option<OriginId>,
 }
 
 /// An output's block. It is known by its address alone unless it came from a [`Buffer`].
@@ -56,6 +59,7 @@ impl Buffer {
             block: taken.map(|(block, _)| block),
             address: taken.map_or(0, |(_, address)| address),
             len,
+            origin: None,
         }
     }
 
@@ -106,6 +110,7 @@ impl Buffer {
     }
 
     /// Another owner of the same block, which covers only the bytes at the offsets in `range`.
+    #[track_caller]
     pub fn view(&self, range: Range<usize>) -> Result<Buffer> {
         if range.start > range.end || range.end > self.len {
             return Err(Error::OutOfBounds { range, buffer: self.len });
@@ -152,6 +157,8 @@ impl Buffer {
     }
 
     /// Waits for `stream`, and copies out the contents. This cannot be captured.
+    ///
+    /// It reports the [`Error::Corruption`] of any work that has run by then.
     pub fn read<T: Pod>(&self, stream: &Stream) -> Result<Vec<T>> {
         let count = self.len.checked_div(size_of::<T>()).unwrap_or(0);
         self.check_len(count * size_of::<T>())?;
@@ -160,6 +167,9 @@ impl Buffer {
         if let Some(span) = self.span_on(stream)? {
             stream.download(bytemuck::cast_slice_mut(&mut values), span.start)?;
         }
+        self.block
+            .and_then(|block| Some(block.lane.lock()?.core.clone()))
+            .map_or(Ok(()), |core| core.guards.poll())?;
         Ok(values)
     }
 
@@ -182,13 +192,16 @@ impl Buffer {
 }
 
 impl Clone for Buffer {
+    #[track_caller]
     fn clone(&self) -> Self {
+        let mut origin = None;
         if let Some(block) = self.block
             && let Some(mut lane) = block.lane.lock()
         {
             lane.blocks[block.slot].owners += 1;
+            origin = note_origin(lane, block.slot);
         }
-        Self { ..*self }
+        Self { origin, ..*self }
     }
 }
 
@@ -196,8 +209,11 @@ impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
         if let Some(block) = self.block
-            && let Some(lane) = block.lane.lock()
+            && let Some(mut lane) = block.lane.lock()
         {
+            if let Some(origin) = self.origin {
+                lane.forget_origin(block.slot, origin);
+            }
             disown(lane, block.slot);
         }
     }
@@ -205,10 +221,17 @@ impl Drop for Buffer {
 
 impl WeakBuffer {
     /// A new owner, if the block still has one. A buffer that has no block never dies.
+    #[track_caller]
     pub fn upgrade(&self) -> Option<Buffer> {
         let Some((lane, id)) = self.block else { return Some(Buffer::new(None, 0)) };
-        lane.lock()?.blocks.owned(id)?.owners += 1;
-        Some(Buffer::new(Some((BlockRef { lane, slot: id.slot }, self.address)), self.len))
+        let (block, mut lane) = (Some(BlockRef { lane, slot: id.slot }), lane.lock()?);
+        lane.blocks.owned(id)?.owners += 1;
+        Some(Buffer {
+            block,
+            address: self.address,
+            len: self.len,
+            origin: note_origin(lane, id.slot),
+        })
     }
 
     /// Whether `buffer` is the very view that this was made from, given that its block still exists.

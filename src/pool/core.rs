@@ -7,6 +7,8 @@ use ahash::AHashMap;
 use parking_lot::{Mutex, RwLock};
 
 use super::arena::Backing;
+use super::checks::{Checks, Level};
+use super::guards::Guards;
 use super::lane::{Lane, LaneRef};
 use super::ledger::{Ledger, Scope};
 use super::routes::Routes;
@@ -18,6 +20,8 @@ pub(super) struct Core {
     pub id: u64,
     pub device: Device,
     pub routes: Arc<Routes>,
+    pub checks: Level,
+    pub guards: Guards,
     pub ledger: Arc<Ledger>,
     pub default_ledger: Arc<Ledger>,
     /// `u64::MAX` for none.
@@ -37,12 +41,14 @@ struct Lanes {
 }
 
 impl Core {
-    pub(super) fn new(device: &Device, backing: Backing) -> Arc<Self> {
+    pub(super) fn new(device: &Device, backing: Backing, checks: Checks) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             device: device.clone(),
             routes: Routes::of(device),
+            checks: Level::new(checks),
+            guards: Guards::default(),
             ledger: Ledger::new(Scope::Device),
             default_ledger: Ledger::new(Scope::Pool),
             limit: AtomicU64::new(u64::MAX),

@@ -1,16 +1,20 @@
 //! Finding a lane from an address or a stream, with no shared lock in the common case.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::lane::LaneRef;
 use crate::device::{DeviceResult, StreamKey};
 
 /// Every region of every allocator in the process, by start: its end and its lane.
 static REGIONS: RwLock<BTreeMap<u64, (u64, LaneRef)>> = RwLock::new(BTreeMap::new());
+
+/// The last few regions to have gone, so that the audit can still tell a pointer into one.
+static RELEASED: Mutex<VecDeque<Range<u64>>> = Mutex::new(VecDeque::new());
+const REMEMBERED: usize = 64;
 
 thread_local! {
     static BY_REGION: Recent<(u64, u64)> = const { Recent::new() };
@@ -47,7 +51,32 @@ pub(super) fn remove(
 ) -> DeviceResult<()> {
     let entry = REGIONS.write().remove(&region.start);
     release(region.clone())
-        .inspect_err(|_| REGIONS.write().extend(entry.map(|entry| (region.start, entry))))
+        .inspect_err(|_| REGIONS.write().extend(entry.map(|entry| (region.start, entry))))?;
+    let mut released = RELEASED.lock();
+    released.truncate(REMEMBERED - 1);
+    released.push_front(region);
+    Ok(())
+}
+
+/// Whether `address` was in a region not long ago. Someone else may have it by now.
+pub(super) fn was_released(address: u64) -> bool {
+    RELEASED.lock().iter().any(|region| region.contains(&address))
+}
+
+/// Divides `items`, whose addresses ascend, into runs that lie in one region or in none.
+pub(super) fn divide<T>(items: &[T], address: impl Fn(&T) -> u64) -> Vec<(Option<LaneRef>, &[T])> {
+    let regions = REGIONS.read();
+    let (mut rest, mut runs) = (items, Vec::new());
+    while let Some(first) = rest.first().map(&address) {
+        let (end, lane) = match regions.range(..=first).next_back() {
+            Some((_, &(end, lane))) if first < end => (end, Some(lane)),
+            _ => (regions.range(first..).next().map_or(u64::MAX, |(&start, _)| start), None),
+        };
+        let run;
+        (run, rest) = rest.split_at(rest.partition_point(|item| address(item) < end));
+        runs.push((lane, run));
+    }
+    runs
 }
 
 /// The lane whose region contains `address`.

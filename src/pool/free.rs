@@ -12,7 +12,12 @@ pub(super) fn disown(mut lane: LaneGuard, slot: Slot) {
     if block.owners > 0 {
         return;
     }
-    if lane_is_plain && block.pins == 0 && block.users.is_empty() && block.birth.is_none() {
+    if lane_is_plain
+        && block.pins == 0
+        && block.users.is_empty()
+        && block.birth.is_none()
+        && !block.guarded
+    {
         let (requested, len) = (block.requested, block.len());
         lane.account.freed(requested, len);
         lane.vacate(slot);
@@ -27,10 +32,12 @@ fn free_slowly(mut lane: LaneGuard, slot: Slot) {
     let (requested, len, transient) = (block.requested, block.len(), block.transient);
     if block.birth.is_some() || lane.core.routes.any() {
         lane.note_own_streams(slot);
+        lane.hold_for_audits(slot);
     }
     if !transient {
         lane.account.freed(requested, len);
         lane.account.add_pending(len as i64);
+        lane.poison_own(slot);
         lane.note_private_free(slot);
     }
     if lane.blocks[slot].pins > 0 {
@@ -61,8 +68,12 @@ impl Lane {
         if block.owners > 0 || block.pins > 0 {
             return;
         }
+        if let (Some(watch), Some(birth)) = (&mut block.watch, &mut block.birth) {
+            watch.stack = std::mem::take(&mut birth.stack);
+        }
         (block.birth, block.run, block.checked) = (None, 0, false);
         if std::mem::take(&mut block.transient) {
+            block.watch = None;
             self.arenas[slot.arena()].heap.remove_region(slot.node());
             self.graphs_mut().transient -= 1;
         } else if block.users.is_empty() {
@@ -72,8 +83,16 @@ impl Lane {
         }
     }
 
-    /// Returns a pending block to its heap.
+    /// Returns a pending block to its heap, or if it is guarded, sends it on its way there.
     pub(super) fn recycle(&mut self, slot: Slot) {
+        if self.blocks[slot].watch.is_none() || !self.detain(slot) {
+            self.release(slot);
+        }
+    }
+
+    /// Returns a pending block to its heap at once.
+    pub(super) fn release(&mut self, slot: Slot) {
+        self.blocks[slot].watch = None;
         self.account.add_pending(-(self.blocks[slot].len() as i64));
         self.vacate(slot);
     }

@@ -12,6 +12,7 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use super::arena::{Arena, Backing};
 use super::branches::BranchSet;
 use super::core::Core;
+use super::guards::{GUARD, Watch};
 use super::ledger::{Account, Ledger};
 use super::overwrites::Writer;
 use super::reclaim::Tenure;
@@ -57,6 +58,8 @@ pub(super) struct Lane {
     pub addresses: AHashMap<u64, Slot>,
     /// Freed blocks that other streams may still be using.
     pub waiting: Waitlist<Slot>,
+    /// Freed blocks that only the home stream may still be using, and whose guards are yet to be checked.
+    pub unchecked: Vec<Slot>,
     pub account: Account,
     pub tenure: Tenure,
     /// The allocator has been dropped, so the last free must release the memory.
@@ -84,7 +87,7 @@ pub(crate) struct BlockId {
 
 /// ```text
 /// live:     not transient, owners > 0
-/// pending:  not transient, owners = 0, and either pins > 0 or it is in the lane's waitlist
+/// pending:  not transient, owners = 0, and either pins > 0, or it is on one of the lane's lists
 /// ```
 pub(super) struct Block {
     /// Unique in its lane, so that a weak reference cannot mistake a later block for it.
@@ -101,11 +104,16 @@ pub(super) struct Block {
     pub transient: bool,
     /// We can tell when it has been overwritten: it has a `run`, or its birth has a `writer`.
     pub checked: bool,
+    /// Its span has room for guard bytes.
+    pub guarded: bool,
+    /// At least the number of any capture that was open when it was allocated, and below any later one's.
+    pub epoch: u64,
     /// The one run whose result it is, or 0 if that is its graph's latest or there is no graph.
     pub run: u64,
     /// The streams, other than the lane's home, that have used it outside a capture.
     pub users: Streams,
     pub birth: Option<Box<Birth>>,
+    pub watch: Option<Box<Watch>>,
 }
 
 /// What is known about a block that was allocated in a capture.
@@ -128,12 +136,27 @@ pub(super) struct Request {
     pub bytes: u64,
     pub site: &'static Location<'static>,
     pub raw: bool,
+    pub guarded: bool,
+    /// Its contents are written before its graph begins, so the graph must not poison it.
+    pub filled: bool,
 }
 
 impl Request {
     #[inline]
+    #[track_caller]
+    pub(super) fn new(bytes: usize) -> Self {
+        Self {
+            bytes: bytes as u64,
+            site: Location::caller(),
+            raw: false,
+            guarded: false,
+            filled: false,
+        }
+    }
+
+    #[inline]
     pub(super) fn len(self) -> u64 {
-        rounded(self.bytes)
+        span_len(self.bytes, self.guarded)
     }
 
     #[inline]
@@ -143,8 +166,8 @@ impl Request {
 }
 
 #[inline]
-fn rounded(bytes: u64) -> u64 {
-    (bytes + ALIGN - 1) & !(ALIGN - 1)
+fn span_len(bytes: u64, guarded: bool) -> u64 {
+    (bytes + u64::from(guarded) * GUARD + ALIGN - 1) & !(ALIGN - 1)
 }
 
 impl Block {
@@ -155,7 +178,7 @@ impl Block {
 
     #[inline]
     pub(super) fn len(&self) -> u64 {
-        rounded(self.requested)
+        span_len(self.requested, self.guarded)
     }
 
     pub(super) fn span(&self) -> Range<u64> {
@@ -163,12 +186,33 @@ impl Block {
     }
 }
 
-/// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users, run or birth.
+/// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users, run, birth or
+/// watch. The rest still describes the last block that it was.
 pub(super) struct Blocks([Vec<Block>; 2]);
 
 impl Blocks {
     pub(super) fn live(&self) -> impl Iterator<Item = &Block> {
         self.0.iter().flatten().filter(|block| block.owners > 0 && !block.transient)
+    }
+
+    /// Those that have an owner or a pin.
+    pub(super) fn all(&self) -> impl Iterator<Item = (Slot, &Block)> {
+        let arenas = self.0.iter().enumerate().flat_map(|(arena, blocks)| {
+            blocks
+                .iter()
+                .enumerate()
+                .map(move |(index, block)| (Slot::new(arena, NodeId::from_index(index)), block))
+        });
+        arenas.filter(|(_, block)| block.owners > 0 || block.pins > 0)
+    }
+
+    /// The latest block at `address` of those that are still described, whether it has gone or not.
+    pub(super) fn last_at(&self, address: u64) -> Option<&Block> {
+        self.0
+            .iter()
+            .flatten()
+            .filter(|block| block.span().contains(&address))
+            .max_by_key(|block| block.serial)
     }
 
     /// The block at a used span, unless that is a gap, or a freed block that nothing pins.
@@ -219,9 +263,12 @@ impl Blocks {
             raw: false,
             transient: false,
             checked: false,
+            guarded: false,
+            epoch: 0,
             run: 0,
             users: Streams::new(),
             birth: None,
+            watch: None,
         });
     }
 }
@@ -289,6 +336,7 @@ impl Lane {
             blocks: Blocks(Default::default()),
             addresses: AHashMap::new(),
             waiting: Waitlist::new(),
+            unchecked: Vec::new(),
             account: Account::open(ledger, core.ledger.clone()),
             tenure: Tenure::Untested,
             orphaned: false,
@@ -324,8 +372,14 @@ impl Lane {
         self.serial += 1;
         let block = self.blocks.make_room(slot);
         (block.serial, block.address, block.requested) = (self.serial, address, request.bytes);
-        (block.site, block.raw, block.owners) = (request.site, request.raw, 1);
+        (block.site, block.raw, block.guarded, block.owners) =
+            (request.site, request.raw, request.guarded, 1);
         block
+    }
+
+    /// Blocks that are allocated from now on have a higher serial number.
+    pub(super) fn serial(&self) -> u64 {
+        self.serial
     }
 
     /// Returns the span at `slot` to its heap.

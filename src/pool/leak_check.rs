@@ -1,14 +1,13 @@
 //! The leak check: a counter decides, and only a mismatch looks at blocks.
 
 use std::collections::BTreeMap;
-use std::panic::Location;
 
 use ahash::{AHashMap, AHashSet};
 
 use super::lane::{Block, Lane, LaneGuard, LaneRef, Slot};
+use super::seen::{Seen, Symbols};
 use super::{Claim, Pool, Recorder, directory};
-use crate::history::Stack;
-use crate::report::{BlockInfo, Frame, LeakReport, Stray};
+use crate::report::{LeakReport, Stray};
 use crate::{Error, Result};
 
 impl Recorder {
@@ -110,23 +109,29 @@ fn report(
     mut strays: Vec<u64>,
 ) -> LeakReport {
     lane.account.update(|stats| stats.snapshots += 1);
-    let mut unaccounted: Vec<_> =
+    let unaccounted =
         lane.blocks.live().filter(|block| is_unaccounted(block)).map(Seen::from).collect();
+    let waiting = lane.waiting.iter().map(|(&slot, _)| &lane.blocks[slot]);
+    let pinned = lane
+        .blocks
+        .all()
+        .map(|(_, block)| block)
+        .filter(|block| block.owners == 0 && !block.transient);
+    let pending = waiting.chain(pinned).map(Seen::from).collect();
     let pool = lane.name.to_string();
     drop(lane);
 
-    unaccounted.sort_by_key(|block| (std::cmp::Reverse(block.bytes), block.address));
     strays.sort_unstable();
     strays.dedup();
     let mut found = locate(&strays);
-    let mut symbols = AHashMap::new();
-    let unaccounted = unaccounted.into_iter().map(|block| block.resolve(&mut symbols)).collect();
+    let mut symbols = Symbols::default();
+    let (unaccounted, pending) = (symbols.blocks(unaccounted), symbols.blocks(pending));
     let stray = |address| {
-        let found = found.remove(&address).map(|(block, pool)| (block.resolve(&mut symbols), pool));
+        let found = found.remove(&address).map(|(block, pool)| (symbols.block(block), pool));
         Stray { address, found }
     };
     let strays = strays.into_iter().map(stray).collect();
-    LeakReport { pool, graph: None, unaccounted, strays, outputs: Vec::new() }
+    LeakReport { pool, graph: None, unaccounted, pending, strays, outputs: Vec::new() }
 }
 
 /// The live blocks that contain the sorted `addresses`, each with its pool's name.
@@ -145,26 +150,4 @@ fn locate(addresses: &[u64]) -> BTreeMap<u64, (Seen, String)> {
         }
     }
     found
-}
-
-/// A block as the snapshot saw it.
-struct Seen {
-    address: u64,
-    bytes: u64,
-    site: &'static Location<'static>,
-    stack: Stack,
-}
-
-impl From<&Block> for Seen {
-    fn from(block: &Block) -> Self {
-        let stack = block.birth.as_ref().map(|birth| birth.stack.clone()).unwrap_or_default();
-        Self { address: block.address, bytes: block.requested, site: block.site, stack }
-    }
-}
-
-impl Seen {
-    fn resolve(self, known: &mut AHashMap<Stack, Vec<Frame>>) -> BlockInfo {
-        let stack = known.entry(self.stack).or_insert_with_key(Stack::resolve).clone();
-        BlockInfo { address: self.address, bytes: self.bytes, site: self.site, stack }
-    }
 }

@@ -9,8 +9,11 @@ use super::lane::{BlockId, BlockRef, LaneRef};
 use super::outputs::Inspector;
 use super::overwrites::{Provenance, Writer};
 use super::records::{Graphs, Lease};
-use super::{Pool, WeakBuffer};
+use super::routes::Reason;
+use super::seen::{Seen, Symbols};
+use super::{Buffer, Pool, WeakBuffer};
 use crate::device::{BoundStream, Fence, RawGraph, Stream, Transfer};
+use crate::report::Pinned;
 use crate::{Error, Result};
 
 pub(super) type Inputs = AHashMap<BlockId, Provenance>;
@@ -23,8 +26,9 @@ pub(crate) struct Replayer {
     inputs: Inputs,
     /// The outputs of other pools that it reads, which it has pinned.
     foreign_inputs: Vec<BlockRef>,
-    /// The pinned blocks that had an owner when the capture ended.
-    pinned: Vec<WeakBuffer>,
+    pins: Vec<BlockRef>,
+    /// Those of `pins` that had an owner when the capture ended.
+    owned: Vec<WeakBuffer>,
     /// Dropped before the pool, which may be the last thing to hold the allocator.
     _lease: Arc<Lease>,
     pool: Pool,
@@ -37,13 +41,17 @@ impl Replayer {
         writer: Arc<Writer>,
         lease: Arc<Lease>,
         inputs: Inputs,
-        pins: &[BlockRef],
+        pins: &[(BlockRef, Reason)],
     ) -> Self {
         let is_private = |lane: LaneRef| lane.lock().is_some_and(|lane| lane.graphs.is_some());
-        let foreign_inputs = pins.iter().copied().filter(|pin| is_private(pin.lane)).collect();
-        let pinned =
+        // A replay must not be refused over a word that may be padding.
+        let used =
+            pins.iter().filter(|(_, reason)| *reason == Reason::Used).map(|&(block, _)| block);
+        let foreign_inputs = used.filter(|pin| is_private(pin.lane)).collect();
+        let pins: Vec<_> = pins.iter().map(|&(block, _)| block).collect();
+        let owned =
             pins.iter().copied().filter_map(WeakBuffer::of).filter(WeakBuffer::is_alive).collect();
-        Self { raw, writer, inputs, foreign_inputs, pinned, _lease: lease, pool: pool.clone() }
+        Self { raw, writer, inputs, foreign_inputs, pins, owned, _lease: lease, pool: pool.clone() }
     }
 
     /// Launches the graph after all work that uses the bytes it will overwrite.
@@ -58,6 +66,7 @@ impl Replayer {
     ) -> Result<T> {
         self.pool.allocator().device().check_stream(stream)?;
         stream.refuse_capture("replay a graph")?;
+        self.pool.allocator().core().guards.poll()?;
         let reader = Some(&*self.writer.name);
         for input in &self.foreign_inputs {
             input
@@ -105,7 +114,27 @@ impl Replayer {
 
     /// Whether an outside block that the graph uses has lost its last owner since the capture.
     pub(crate) fn has_lost_an_input(&self) -> bool {
-        !self.pinned.iter().all(WeakBuffer::is_alive)
+        !self.owned.iter().all(WeakBuffer::is_alive)
+    }
+
+    /// Largest first.
+    pub(crate) fn pins(&self) -> Vec<Pinned> {
+        let mut symbols = Symbols::default();
+        let describe = |pin: &BlockRef| {
+            let lane = pin.lane.lock()?;
+            let block = &lane.blocks[pin.slot];
+            let (seen, pool, dropped) =
+                (Seen::from(block), lane.name.to_string(), block.owners == 0);
+            drop(lane);
+            Some(Pinned { block: symbols.block(seen), pool, dropped })
+        };
+        let mut pins: Vec<_> = self.pins.iter().filter_map(describe).collect();
+        pins.sort_by_key(|pin| (std::cmp::Reverse(pin.block.bytes), pin.block.address));
+        pins
+    }
+
+    pub(crate) fn is_pinning(&self, buffer: &Buffer) -> bool {
+        buffer.block.is_some_and(|block| self.pins.contains(&block))
     }
 
     /// The bytes of the pool that each replay overwrites.

@@ -1,7 +1,6 @@
 //! Handles to outputs that are made without touching the heap, for trees.
 
 use std::ops::Range;
-use std::panic::Location;
 
 use super::lane::{BlockId, BlockRef, LaneGuard, Request, Slot};
 use super::{Buffer, Pool};
@@ -11,8 +10,7 @@ use super::{Buffer, Pool};
 pub(crate) struct Place {
     pub span: Range<u64>,
     arena: usize,
-    requested: u64,
-    site: &'static Location<'static>,
+    request: Request,
 }
 
 /// A locked pool. Dropping one of the pool's buffers while this lives would deadlock.
@@ -26,7 +24,7 @@ impl Pool {
 
     /// Whether `buffer` is one of this pool's.
     #[inline]
-    pub(crate) fn contains(&self, buffer: &Buffer) -> bool {
+    pub fn contains(&self, buffer: &Buffer) -> bool {
         buffer.block.is_some_and(|block| block.lane == self.0.lane)
     }
 
@@ -75,8 +73,11 @@ impl Inspector {
         Place {
             span: block.span(),
             arena: id.slot.arena(),
-            requested: block.requested,
-            site: block.site,
+            request: Request {
+                site: block.site,
+                guarded: block.guarded,
+                ..Request::new(block.requested as usize)
+            },
         }
     }
 
@@ -86,8 +87,7 @@ impl Inspector {
     pub(crate) fn lend(&mut self, place: &Place, run: u64) -> BlockId {
         let lane = &mut *self.0;
         let slot = Slot::new(place.arena, lane.arenas[place.arena].heap.placeholder());
-        let request = Request { bytes: place.requested, site: place.site, raw: false };
-        let block = lane.new_block(slot, place.span.start, request);
+        let block = lane.new_block(slot, place.span.start, place.request);
         (block.transient, block.checked, block.run) = (true, true, run);
         let id = BlockId { slot, serial: block.serial };
         lane.graphs_mut().transient += 1;

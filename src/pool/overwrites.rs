@@ -39,7 +39,7 @@ impl Writer {
 
 /// An output, with all that is needed to check it even after its block has gone.
 pub(super) struct Provenance {
-    span: Range<u64>,
+    pub span: Range<u64>,
     requested: u64,
     site: &'static Location<'static>,
     written: Written,

@@ -109,9 +109,8 @@ impl Pool {
         Ok(self.allocator().core().trim_pool(self.0.lane)?)
     }
 
-    /// The size of the chunks that the pool's graphs touch, those not yet retired included.
     pub(crate) fn graph_bytes(&self) -> u64 {
-        self.lane().arenas.iter().map(|arena| arena.held_bytes()).sum()
+        self.lane().graph_bytes()
     }
 }
 

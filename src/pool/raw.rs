@@ -15,8 +15,6 @@
 //! # Ok::<(), graphpool::Error>(())
 //! ```
 
-use std::panic::Location;
-
 use super::directory;
 use super::free::disown;
 use super::lane::{LaneGuard, LaneRef, Request, Slot};
@@ -26,7 +24,7 @@ use crate::{AddressProblem, Allocator, Error, Result, Stream};
 #[inline]
 #[track_caller]
 pub fn allocate(allocator: &Allocator, bytes: usize, stream: &Stream) -> Result<u64> {
-    let request = Request { bytes: bytes as u64, site: Location::caller(), raw: true };
+    let request = Request { raw: true, ..Request::new(bytes) };
     Ok(allocator.core().allocate(request, stream)?.map_or(0, |(_, address)| address))
 }
 

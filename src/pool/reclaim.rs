@@ -8,6 +8,7 @@ use rangemap::RangeSet;
 use super::arena::Backing;
 use super::core::Core;
 use super::free::unpin;
+use super::guards;
 use super::lane::{Block, Lane, LaneRef, Slot};
 use super::waitlist::{Fences, Streams, Waitlist};
 use crate::device::{BoundStream, Device, DeviceResult, Patience};
@@ -111,7 +112,8 @@ pub(super) fn trim_orphans(device: &Device) {
 
 /// Recycles the freed blocks whose streams have passed.
 pub(super) fn finish_frees(lane: LaneRef, patience: Patience) -> DeviceResult<()> {
-    drain(lane, patience, |lane| Some(&mut lane.waiting), Lane::recycle)
+    drain(lane, patience, |lane| Some(&mut lane.waiting), Lane::recycle)?;
+    guards::check_freed(lane, patience)
 }
 
 /// Lets go of the footprints and pins of dropped graphs whose last replay has finished.

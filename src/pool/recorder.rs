@@ -1,20 +1,23 @@
 //! A private pool's side of one capture or warm-up.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use super::branches::Branches;
-use super::lane::{BlockId, BlockRef, Lane, Request, Slot};
+use super::free::unpin;
+use super::guards::OwnChecks;
+use super::lane::BlockRef;
 use super::order::Inputs;
 use super::overwrites::Writer;
+use super::recording::Recording;
 use super::records::{Lease, Record};
-use super::routes::{Route, Target};
+use super::routes::{Reason, Route, Target};
 use super::{Pool, Replayer, reclaim};
-use crate::device::{Patience, RawGraph, Stream, StreamKey};
-use crate::report::Run;
-use crate::{Error, Result};
+use crate::device::{CaptureId, Patience, RawGraph, Stream};
+use crate::history::Stack;
+use crate::{Checks, Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -26,37 +29,14 @@ pub(crate) enum Kind {
     WarmUp,
 }
 
-pub(super) struct Recording {
-    pub graph: u64,
-    kind: Kind,
-    writer: Arc<Writer>,
-    /// A warm-up's stream, and its run.
-    pub warm_up: Option<(StreamKey, Run)>,
-    /// The blocks that outputs have claimed.
-    pub claimed: Vec<BlockId>,
-    /// The addresses that were claimed but did not start a live block of the pool.
-    pub strays: Vec<u64>,
-    /// The bytes of the pool that the capture has been seen to use.
-    pub footprint: RangeSet<u64>,
-    /// The bytes that it has allocated.
-    writes: RangeSet<u64>,
-    /// The earlier outputs that it reads.
-    inputs: Inputs,
-    branches: Branches,
-}
-
-impl Recording {
-    pub(super) fn warms_up(&self, stream: &Stream) -> bool {
-        self.warm_up.as_ref().is_some_and(|(key, _)| *key == stream.key())
-    }
-}
-
 /// Holds a pool open for a capture or a warm-up. However that ends, what it used is kept for as long
 /// as anyone holds the [`Lease`].
 pub(crate) struct Recorder {
     pub(super) pool: Pool,
     writer: Arc<Writer>,
-    graph: u64,
+    pub(super) graph: u64,
+    checks: Checks,
+    stacks: bool,
     lease: Arc<Lease>,
 }
 
@@ -67,7 +47,12 @@ impl Recorder {
         stream: &Stream,
         kind: Kind,
         name: Option<&str>,
+        stacks: bool,
     ) -> Result<Self> {
+        let core = pool.allocator().core();
+        let checks =
+            if core.wants_guards()? { Checks::Full } else { core.checks.get().min(Checks::Audit) };
+        let stack = if stacks { Stack::take() } else { Stack::default() };
         stream.device().sweep();
         // The last chance to fence `stream` before a capture hides it.
         reclaim::retire_graphs(pool.0.lane, Patience::None)?;
@@ -97,27 +82,52 @@ impl Recorder {
             footprint: RangeSet::new(),
             writes: RangeSet::new(),
             inputs: Inputs::new(),
+            freed_outputs: Vec::new(),
             branches: Branches::new(stream),
+            kept: Vec::new(),
+            owned_host: RangeSet::new(),
+            checks: None,
+            audited: false,
+            stack,
         });
-        Ok(Self { pool: pool.clone(), writer, graph, lease: Arc::new(lease) })
+        Ok(Self { pool: pool.clone(), writer, graph, checks, stacks, lease: Arc::new(lease) })
     }
 
     /// Sends the allocations on `stream` to the pool, and unless this is a warm-up, those of the whole
-    /// capture that it is in.
-    pub(crate) fn route(&self, stream: &Stream, stacks: bool) -> Result<()> {
+    /// capture that it is in, which it returns.
+    pub(crate) fn route(&self, stream: &Stream) -> Result<Option<CaptureId>> {
         let core = self.pool.allocator().core();
         let capture = match self.is_warm_up() {
             true => None,
             false => Some(stream.capture_id()?.ok_or(Error::NotCapturing)?),
         };
-        let target = Target { core: core.id, lane: self.pool.0.lane, graph: self.graph, stacks };
-        let route = Route { capture, target, origin: stream.key(), pins: Mutex::default() };
-        core.routes.open(route).map_err(|taken| {
+        let Self { graph, stacks, checks, .. } = *self;
+        self.with(|recording| {
+            recording.checks = (checks == Checks::Full).then(|| OwnChecks::new(capture))
+        });
+        let target = Target { core: core.id, lane: self.pool.0.lane, graph, stacks, checks };
+        core.routes.open(Route::new(capture, target, stream.key())).map_err(|taken| {
             let busy = taken.lane.lock().and_then(|lane| lane.refuse_recording().err());
             busy.unwrap_or(Error::NotCapturing)
         })?;
         self.pool.lane().account.update(|stats| stats.captures += u64::from(capture.is_some()));
-        Ok(())
+        Ok(capture)
+    }
+
+    /// Has the graph own `owner`, and with it the `host` memory.
+    pub(crate) fn keep(&self, owner: Box<dyn Send>, host: Range<u64>) {
+        self.with(|recording| {
+            recording.kept.push(owner);
+            recording.owned_host.extend(Some(host).filter(|host| !host.is_empty()));
+        });
+    }
+
+    pub(super) fn with<T>(&self, action: impl FnOnce(&mut Recording) -> T) -> T {
+        action(self.pool.lane().recording_mut().expect("a recording lasts as long as its recorder"))
+    }
+
+    pub(crate) fn checks(&self) -> Checks {
+        self.checks
     }
 
     /// Gives the lease to the graph that someone else is capturing on `stream`.
@@ -137,16 +147,27 @@ impl Recorder {
     }
 
     /// Files the record, and returns the inputs and the pins. Does nothing the second time.
-    fn close(&self, passed: bool, transient: bool) -> (Inputs, Vec<BlockRef>) {
-        let pins = self.pool.allocator().core().routes.close(self.pool.0.lane, self.graph);
+    fn close(&self, passed: bool, transient: bool) -> (Inputs, Vec<(BlockRef, Reason)>) {
+        let mut pins = self.pool.allocator().core().routes.close(self.pool.0.lane, self.graph);
         let mut lane = self.pool.lane();
         let Some(recording) = lane.graphs_mut().recording.take_if(|open| open.graph == self.graph)
         else {
             return Default::default();
         };
+        let unused =
+            |(_, reason): &mut (BlockRef, Reason)| recording.audited && *reason == Reason::Freed;
+        let unused: Vec<_> = pins.extract_if(.., unused).collect();
         recording.branches.into_parked().for_each(|slot| lane.vacate(slot));
         self.writer.writes.get_or_init(|| recording.writes);
-        lane.file_record(self.graph, Record { footprint: recording.footprint, pins: pins.clone() });
+        let record = Record {
+            footprint: recording.footprint,
+            pins: pins.iter().map(|&(block, _)| block).collect(),
+            kept: recording.kept,
+            tags: recording.checks.map_or_else(Vec::new, |checks| checks.close(&mut lane)),
+            name: self.writer.name.clone(),
+            stack: recording.stack,
+        };
+        lane.file_record(self.graph, record);
         if passed && transient {
             lane.make_transient(&recording.claimed);
         }
@@ -158,6 +179,8 @@ impl Recorder {
                 lane.graphs_mut().unclaimed += 1;
             }
         }
+        drop(lane);
+        unused.into_iter().for_each(|(block, _)| unpin(block));
         (recording.inputs, pins)
     }
 
@@ -177,102 +200,5 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         self.close(false, false);
-    }
-}
-
-impl Lane {
-    /// Fails if a capture or a warm-up is under way.
-    pub(super) fn refuse_recording(&self) -> Result<()> {
-        self.recording().map_or(Ok(()), |open| {
-            Err(Error::PoolBusy {
-                pool: self.name.to_string(),
-                graph: open.writer.name.to_string(),
-            })
-        })
-    }
-
-    /// Makes a block for the capture of `graph`, from bytes that `stream` can safely reuse.
-    pub(super) fn take_in_capture(
-        &mut self,
-        request: Request,
-        stream: &Stream,
-        graph: u64,
-    ) -> Result<Option<Slot>> {
-        let recording = self.graphs.as_mut().and_then(|graphs| graphs.recording.as_mut());
-        let recording = recording.filter(|open| open.graph == graph).ok_or(Error::NotCapturing)?;
-        let slot = recording.branches.allocate(&mut self.arenas, request, stream);
-        Ok(slot.inspect(|&slot| self.commit(slot, request)))
-    }
-
-    /// Notes that the block at `slot` has just come from [`take_in_capture`](Self::take_in_capture).
-    pub(super) fn note_birth(&mut self, slot: Slot, stream: &Stream) {
-        let (Some(graphs), block) = (&mut self.graphs, &mut self.blocks[slot]) else { return };
-        let (Some(recording), span) = (&mut graphs.recording, block.span()) else { return };
-        graphs.unclaimed += 1;
-        graphs.index.iter_mut().for_each(|index| _ = index.insert(block.address, slot));
-        block.checked = recording.kind != Kind::Attached;
-        if let Some((_, run)) = &recording.warm_up {
-            block.run = run.number;
-            graphs.overwrites.wrote(span, run);
-        } else if let (Kind::Own, Some(birth)) = (recording.kind, &mut block.birth) {
-            birth.writer = Some(recording.writer.clone());
-            recording.writes.insert(span);
-        }
-        self.note_own_use(slot, stream);
-    }
-
-    /// Notes that the pool's own capture or warm-up uses the block at `slot`, on `stream`.
-    pub(super) fn note_own_use(&mut self, slot: Slot, stream: &Stream) {
-        let Some(recording) = self.graphs.as_mut().and_then(|graphs| graphs.recording.as_mut())
-        else {
-            return;
-        };
-        let (block, branch) = (&mut self.blocks[slot], recording.branches.branch_of(stream));
-        recording.footprint.insert(block.span());
-        if let Some(birth) = block.birth.as_mut().filter(|birth| birth.graph == recording.graph)
-            && let Err(position) = birth.branches.binary_search(&branch)
-        {
-            birth.branches.insert(position, branch);
-        }
-    }
-
-    /// Keeps what is under way from reusing an earlier output that is being read, by itself (`own`) or
-    /// beside it, and has a graph that reads one check it at each replay.
-    pub(super) fn note_input(&mut self, slot: Slot, own: bool) -> Result<()> {
-        let Some(recording) = self.graphs.as_mut().and_then(|graphs| graphs.recording.as_mut())
-        else {
-            return Ok(());
-        };
-        let (id, block) = (self.blocks.id(slot), &self.blocks[slot]);
-        let is_earlier = block.birth.as_ref().is_none_or(|birth| birth.graph != recording.graph);
-        if block.transient && (own || recording.kind == Kind::WarmUp) {
-            if recording.writes.overlaps(&block.span()) {
-                return Err(Error::InputReused { graph: recording.writer.name.to_string() });
-            }
-            recording.branches.keep_off(block.span());
-        }
-        if own
-            && is_earlier
-            && let Some(output) = block.provenance()
-        {
-            recording.inputs.insert(id, output);
-        }
-        Ok(())
-    }
-
-    /// Notes that a live block has lost its last owner, if this is a private pool.
-    pub(super) fn note_private_free(&mut self, slot: Slot) {
-        let (Some(graphs), block) = (&mut self.graphs, &mut self.blocks[slot]) else { return };
-        graphs.index.iter_mut().for_each(|index| _ = index.remove(&block.address));
-        graphs.unclaimed -= usize::from(block.birth.as_ref().is_some_and(|birth| !birth.claimed));
-        let (Some(recording), span) = (&mut graphs.recording, block.span()) else { return };
-        match block.birth.as_mut().filter(|birth| birth.graph == recording.graph) {
-            Some(birth) => recording.branches.freed(span, std::mem::take(&mut birth.branches)),
-            // An earlier graph's output, which any branch may have read without our being told.
-            None => {
-                recording.footprint.insert(span.clone());
-                recording.branches.freed(span, recording.branches.all());
-            }
-        }
     }
 }

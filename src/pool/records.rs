@@ -1,5 +1,6 @@
 //! What a private pool remembers about its graphs.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ahash::AHashMap;
@@ -8,9 +9,10 @@ use rangemap::RangeSet;
 
 use super::lane::{BlockRef, Lane, Slot};
 use super::overwrites::Overwrites;
-use super::recorder::Recording;
+use super::recording::Recording;
 use super::waitlist::{Fences, Streams, Waitlist};
 use crate::device::{BoundStream, Patience};
+use crate::history::Stack;
 
 /// The memory that one graph needs. It outlasts the graph until the last replay has finished.
 pub(super) struct Record {
@@ -18,6 +20,13 @@ pub(super) struct Record {
     pub footprint: RangeSet<u64>,
     /// Blocks of other pools that it may touch.
     pub pins: Vec<BlockRef>,
+    /// What the user has asked it to keep.
+    pub kept: Vec<Box<dyn Send>>,
+    /// What its checks call its blocks.
+    pub tags: Vec<u32>,
+    pub name: Arc<str>,
+    /// Where it was captured.
+    pub stack: Stack,
 }
 
 /// Keeps a graph's record. Its drop makes no driver call, so CUDA itself can own one.
@@ -50,7 +59,7 @@ pub(super) struct Graphs {
     pub closed: bool,
     /// How many captures have begun. They are numbered from 1.
     begun: u64,
-    records: AHashMap<u64, Record>,
+    records: BTreeMap<u64, Record>,
     /// The graphs whose leases have ended.
     ended: Arc<Mutex<Vec<u64>>>,
     dropped: Waitlist<Record>,
@@ -68,7 +77,7 @@ impl Graphs {
             transient: 0,
             closed: false,
             begun: 0,
-            records: AHashMap::new(),
+            records: BTreeMap::new(),
             ended: Arc::default(),
             dropped: Waitlist::new(),
         }
@@ -88,6 +97,11 @@ impl Graphs {
             }
         }
         &mut self.dropped
+    }
+
+    /// The records that are still kept, oldest first but for those of dropped graphs.
+    pub(super) fn records(&self) -> impl Iterator<Item = &Record> {
+        self.records.values().chain(self.dropped.iter().map(|(record, _)| record))
     }
 
     /// Forgets readers that have no work left and can get no more, so that they do not pile up.
@@ -115,6 +129,16 @@ impl Lane {
         self.graphs.as_ref()?.recording.as_ref()
     }
 
+    #[inline]
+    pub(super) fn recording_mut(&mut self) -> Option<&mut Recording> {
+        self.graphs.as_mut()?.recording.as_mut()
+    }
+
+    /// The size of the chunks that the pool's graphs touch, those not yet retired included.
+    pub(super) fn graph_bytes(&self) -> u64 {
+        self.arenas.iter().map(|arena| arena.held_bytes()).sum()
+    }
+
     pub(super) fn file_record(&mut self, graph: u64, record: Record) {
         self.hold_footprint(&record, 1);
         self.graphs_mut().records.insert(graph, record);
@@ -123,6 +147,8 @@ impl Lane {
     /// Lets go of the footprint, and returns the pins, to be taken out with no lane locked.
     pub(super) fn forget_record(&mut self, record: Record) -> Vec<BlockRef> {
         self.hold_footprint(&record, -1);
+        self.core.guards.expire(record.tags);
+        record.kept.into_iter().for_each(|owner| self.core.device.drop_later(owner));
         record.pins
     }
 

@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
-use ahash::AHashSet;
+use ahash::AHashMap;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
-use super::lane::{BlockRef, LaneRef};
+use super::Checks;
+use super::lane::{Block, BlockRef, LaneRef};
 use crate::device::{CaptureId, Device, StreamKey};
 
 /// The open captures and warm-ups of one device, whichever allocators they belong to.
@@ -17,6 +18,8 @@ pub(super) struct Routes {
     count: AtomicUsize,
     warm_ups: AtomicUsize,
     open: RwLock<Vec<Route>>,
+    /// How many routes have been opened.
+    epoch: AtomicU64,
     orphaned_pins: AtomicU64,
 }
 
@@ -25,7 +28,57 @@ pub(super) struct Route {
     pub capture: Option<CaptureId>,
     pub target: Target,
     pub origin: StreamKey,
-    pub pins: Mutex<AHashSet<BlockRef>>,
+    /// The routes' epoch once this had opened.
+    number: u64,
+    /// The thread that opened it.
+    pub thread: StreamKey,
+    pins: Mutex<AHashMap<BlockRef, Reason>>,
+}
+
+/// Why a graph pins a block, weakest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reason {
+    /// It was freed during the capture. A complete audit that does not find it lets it go.
+    Freed,
+    /// A word inside some struct points into it.
+    Possible,
+    Used,
+}
+
+impl Route {
+    pub(super) fn new(capture: Option<CaptureId>, target: Target, origin: StreamKey) -> Self {
+        Self {
+            capture,
+            target,
+            origin,
+            number: 0,
+            thread: StreamKey::of_this_thread(),
+            pins: Mutex::default(),
+        }
+    }
+
+    /// Pins `block`, which is `this`.
+    pub(super) fn pin(&self, this: BlockRef, block: &mut Block, reason: Reason) {
+        let mut pins = self.pins.lock();
+        let known = pins.entry(this).or_insert_with(|| {
+            block.pins += 1;
+            reason
+        });
+        *known = reason.max(*known);
+    }
+
+    pub(super) fn has_pinned(&self, block: BlockRef) -> bool {
+        self.pins.lock().contains_key(&block)
+    }
+
+    /// Whether `block` was allocated before this opened.
+    pub(super) fn is_newer_than(&self, block: &Block) -> bool {
+        block.epoch < self.number
+    }
+
+    pub(super) fn is(&self, lane: LaneRef, graph: u64) -> bool {
+        (self.target.lane, self.target.graph) == (lane, graph)
+    }
 }
 
 /// Where a capture's allocations go.
@@ -35,6 +88,7 @@ pub(super) struct Target {
     pub lane: LaneRef,
     pub graph: u64,
     pub stacks: bool,
+    pub checks: Checks,
 }
 
 impl Routes {
@@ -44,9 +98,15 @@ impl Routes {
         all.retain(|routes| routes.strong_count() > 0);
         let known = all.iter().filter_map(Weak::upgrade).find(|routes| routes.device == *device);
         known.unwrap_or_else(|| {
-            let (count, warm_ups, open, orphaned_pins) = Default::default();
-            let routes =
-                Arc::new(Self { device: device.clone(), count, warm_ups, open, orphaned_pins });
+            let (count, warm_ups, open, epoch, orphaned_pins) = Default::default();
+            let routes = Arc::new(Self {
+                device: device.clone(),
+                count,
+                warm_ups,
+                open,
+                epoch,
+                orphaned_pins,
+            });
             all.push(Arc::downgrade(&routes));
             routes
         })
@@ -55,6 +115,10 @@ impl Routes {
     #[inline]
     pub(super) fn any(&self) -> bool {
         self.count.load(Ordering::Acquire) > 0
+    }
+
+    pub(super) fn epoch(&self) -> u64 {
+        self.epoch.load(Ordering::Acquire)
     }
 
     pub(super) fn all(&self) -> RwLockReadGuard<'_, Vec<Route>> {
@@ -96,16 +160,15 @@ impl Routes {
         {
             return Err(other.target);
         }
-        open.push(route);
+        open.push(Route { number: self.epoch.fetch_add(1, Ordering::AcqRel) + 1, ..route });
         self.recount(&open);
         Ok(())
     }
 
     /// Removes the route of `graph` into `lane`, and hands over its pins.
-    pub(super) fn close(&self, lane: LaneRef, graph: u64) -> Vec<BlockRef> {
+    pub(super) fn close(&self, lane: LaneRef, graph: u64) -> Vec<(BlockRef, Reason)> {
         let mut open = self.open.write();
-        let closed =
-            open.extract_if(.., |route| (route.target.lane, route.target.graph) == (lane, graph));
+        let closed = open.extract_if(.., |route| route.is(lane, graph));
         let pins = closed.flat_map(|route| route.pins.into_inner()).collect();
         self.recount(&open);
         pins

@@ -1,10 +1,12 @@
 //! Noting which streams and captures use a block.
 
+use smallvec::SmallVec;
+
 use super::lane::{Lane, Slot};
-use super::routes::Route;
+use super::routes::{Reason, Route};
 use super::waitlist::add_once;
-use crate::Result;
-use crate::device::{CaptureStatus, DeviceResult, Stream};
+use crate::device::{CaptureStatus, DeviceResult, Stream, StreamKey};
+use crate::{Checks, Result};
 
 /// What becomes of a use.
 #[derive(Clone, Copy)]
@@ -75,7 +77,7 @@ impl Lane {
             if route.target.lane == self.this {
                 fate.own = true;
             } else {
-                self.blocks[slot].pins += u32::from(route.pins.lock().insert(this));
+                route.pin(this, &mut self.blocks[slot], Reason::Used);
             }
         }
         fate
@@ -109,8 +111,9 @@ impl Lane {
             block.birth.as_ref().filter(|birth| Some(birth.graph) != open || self.graphs.is_none());
         let born_on = birth.map(|birth| birth.stream.clone());
 
-        let streams =
-            self.home.iter().chain(&born_on).chain(&block.users).filter(|_| self.core.routes.any());
+        let streams = self.home.iter().chain(&born_on).chain(&block.users);
+        let streams: SmallVec<[_; 2]> =
+            streams.filter(|_| self.core.routes.any()).cloned().collect();
         for stream in streams {
             let status = stream.local().map(Stream::status);
             if status == Some(Ok(CaptureStatus::None)) {
@@ -127,7 +130,7 @@ impl Lane {
                 .iter()
                 .filter(|route| route.target.lane != this.lane && has_it(route))
             {
-                block.pins += u32::from(route.pins.lock().insert(this));
+                route.pin(this, block, Reason::Freed);
             }
         }
 
@@ -138,6 +141,28 @@ impl Lane {
         };
         if !users.contains(&stream) {
             users.push(stream);
+        }
+    }
+
+    /// Keeps a block that is being freed until each open capture's audit has looked for it.
+    ///
+    /// That leaves out what another thread has both allocated and freed since the capture began. Its
+    /// work would otherwise have no reuse for as long as the capture lasts.
+    pub(super) fn hold_for_audits(&mut self, slot: Slot) {
+        let (this, open) = (self.block_ref(slot), self.recording().map(|open| open.graph));
+        let block = &mut self.blocks[slot];
+        let is_scratch = open.is_some() && block.birth.as_ref().map(|birth| birth.graph) == open;
+        if block.transient || is_scratch {
+            return;
+        }
+        for route in self.core.routes.all().iter() {
+            if route.capture.is_some()
+                && route.target.checks > Checks::Off
+                && route.target.lane != this.lane
+                && (route.is_newer_than(block) || route.thread == StreamKey::of_this_thread())
+            {
+                route.pin(this, block, Reason::Freed);
+            }
         }
     }
 }

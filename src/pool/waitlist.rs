@@ -54,6 +54,14 @@ impl<T> Waitlist<T> {
         self.0.is_empty()
     }
 
+    /// Everything that waits, with the streams that it waits for.
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&T, &Streams)> {
+        self.0.iter().flat_map(|queue| {
+            let fenced = queue.batches.iter().flat_map(|(_, items)| items);
+            fenced.chain(&queue.unfenced).map(|item| (item, &queue.streams))
+        })
+    }
+
     pub(super) fn push(&mut self, item: T, mut streams: Streams) {
         streams.sort_unstable_by_key(BoundStream::key);
         match self.0.iter_mut().find(|queue| queue.streams == streams) {

@@ -5,7 +5,7 @@ use std::panic::Location;
 
 use super::Bytes;
 
-/// A live block, as a report describes it.
+/// A block, as a report describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct BlockInfo {
@@ -15,12 +15,13 @@ pub struct BlockInfo {
     pub bytes: u64,
     /// The call that allocated it.
     pub site: &'static Location<'static>,
-    /// The calls that led there, innermost first. Only blocks allocated in a capture have one.
+    /// The calls that led there, innermost first. A block has one if it was allocated in a capture, or
+    /// at [`Checks::Full`](crate::Checks::Full).
     pub stack: Vec<Frame>,
 }
 
 /// One call in a stack.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Frame {
     /// The function's name, or its address if the program has been stripped.
@@ -41,8 +42,12 @@ impl fmt::Display for BlockInfo {
             site.file(),
             site.line()
         )?;
-        stack.iter().try_for_each(|frame| write!(f, "\n      {frame}"))
+        write_stack(f, stack)
     }
+}
+
+pub(super) fn write_stack(f: &mut fmt::Formatter<'_>, stack: &[Frame]) -> fmt::Result {
+    stack.iter().try_for_each(|frame| write!(f, "\n      {frame}"))
 }
 
 impl fmt::Display for Frame {

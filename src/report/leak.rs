@@ -2,10 +2,7 @@
 
 use std::fmt;
 
-use super::{BlockInfo, Bytes, agree};
-
-/// The text of a report lists this many entries of each kind.
-const SHOWN: usize = 10;
+use super::{BlockInfo, Bytes, agree, list};
 
 /// How a pool's live blocks differ from those that were declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +14,9 @@ pub struct LeakReport {
     pub graph: Option<String>,
     /// Blocks that are live in the pool but were not declared, largest first.
     pub unaccounted: Vec<BlockInfo>,
+    /// Blocks that have been freed, but that a stream or another pool's graph still holds. They are no
+    /// leak, and never fail a check by themselves.
+    pub pending: Vec<BlockInfo>,
     /// Addresses that were declared but do not start a live block of the pool, lowest first.
     pub strays: Vec<Stray>,
     /// The addresses of the outputs that were in order. A failed capture drops what its closure
@@ -42,6 +42,11 @@ impl fmt::Display for LeakReport {
         if !self.strays.is_empty() {
             f.write_str(if self.unaccounted.is_empty() { "" } else { "\nand " })?;
             self.write_strays(f)?;
+        }
+        if let count @ 1.. = self.pending.len() {
+            let (blocks, are) = (agree(count, "block", "blocks"), agree(count, "is", "are"));
+            write!(f, "\nnote: {count} other {blocks} {are} not live, but freed and pending")?;
+            list(f, &self.pending)?;
         }
         Ok(())
     }
@@ -104,13 +109,5 @@ impl fmt::Display for Stray {
                 write!(f, "{:#x} is inside a block of pool {pool:?}: {block}", self.address)
             }
         }
-    }
-}
-
-fn list(f: &mut fmt::Formatter<'_>, entries: &[impl fmt::Display]) -> fmt::Result {
-    entries.iter().take(SHOWN).try_for_each(|entry| write!(f, "\n  {entry}"))?;
-    match entries.len().saturating_sub(SHOWN) {
-        0 => Ok(()),
-        rest => write!(f, "\n  and {rest} more"),
     }
 }

@@ -1,16 +1,25 @@
 //! What errors and checks report, as plain data with a text for people.
 
+mod audit;
 mod block;
+mod corruption;
 mod leak;
 mod out_of_memory;
 mod overwritten;
+mod retained;
 
 use std::fmt;
 
+pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity};
 pub use block::{BlockInfo, Frame};
+pub use corruption::{Corruption, Fault, FaultKind};
 pub use leak::{LeakReport, Stray};
 pub use out_of_memory::{Holder, OutOfMemory};
 pub use overwritten::{Overwritten, Run};
+pub use retained::{GraphInfo, HeldPool, Hold, Origin, Retained, Survivor};
+
+/// The text of a report lists this many entries of each kind.
+const SHOWN: usize = 10;
 
 /// A byte count in the largest binary unit that it fills.
 pub(crate) struct Bytes(pub u64);
@@ -30,7 +39,25 @@ impl fmt::Display for Bytes {
     }
 }
 
+/// A graph's name in quotes, which it has already if it is that of a string key.
+struct Quoted<'a>(&'a str);
+
+impl fmt::Display for Quoted<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bare = self.0.strip_prefix('"').and_then(|name| name.strip_suffix('"'));
+        write!(f, "{:?}", bare.unwrap_or(self.0))
+    }
+}
+
 /// `one` for a count of one, and otherwise `many`.
 fn agree(count: usize, one: &'static str, many: &'static str) -> &'static str {
     if count == 1 { one } else { many }
+}
+
+fn list(f: &mut fmt::Formatter<'_>, entries: &[impl fmt::Display]) -> fmt::Result {
+    entries.iter().take(SHOWN).try_for_each(|entry| write!(f, "\n  {entry}"))?;
+    match entries.len().saturating_sub(SHOWN) {
+        0 => Ok(()),
+        rest => write!(f, "\n  and {rest} more"),
+    }
 }

@@ -65,6 +65,8 @@ pub fn main(args: &Args) -> Result<String, Failure> {
         .map_err(|error| Failure::BadInput(format!("cannot use the GPU: {error}")))?;
     let alloc = Allocator::new(&device);
     alloc.set_limit(args.limit);
+    // Guard bytes would change the sizes, and so make them depend on the build.
+    alloc.set_checks(graphpool::Checks::Audit);
 
     let outcome = run::run(&alloc, &trace).map_err(|(line, error)| {
         Failure::Finding(format!("{}: line {line}: {error}", args.file.display()))

@@ -37,6 +37,7 @@ impl Cuda {
             capacity: capacity as u64,
             virtual_memory: memory::is_supported(device),
             event_latency: Duration::from_micros(50),
+            poison_reach: u64::MAX,
         };
         let cuda = Self {
             library,
@@ -44,6 +45,7 @@ impl Cuda {
             context: context as u64,
             probes: Mutex::default(),
             gather: OnceLock::new(),
+            check_kernel: OnceLock::new(),
         };
         Ok((cuda, properties))
     }

@@ -1,8 +1,6 @@
 //! Copies. Each driver call costs the host about 4 µs, so small ones share one kernel launch.
 
-use std::ptr::null_mut;
-
-use super::{Cuda, memory};
+use super::{Cuda, THREADS_PER_BLOCK, memory};
 use crate::device::DeviceResult;
 use crate::device::backend::{Backend, RawKernel, RawStream, Relaxed, Transfer};
 
@@ -11,8 +9,6 @@ const BATCH: usize = 32;
 
 /// A longer copy is worth a call of its own.
 const MAX_LEN: usize = 1 << 20;
-
-const THREADS: u32 = 256;
 
 impl Cuda {
     /// Queues `transfers` in any order. The context must be current.
@@ -32,24 +28,10 @@ impl Cuda {
             }
             if let Some(kernel) = kernel.filter(|_| count > 0) {
                 // Each thread moves about 64 bytes.
-                let (x, y) = ((longest as u32).div_ceil(64 * THREADS).max(1), count as u32);
-                let (function, parameters) = (kernel.0 as _, &mut rows.as_mut_ptr().cast());
-                // SAFETY: `rows` is the kernel's one parameter, and the driver copies it at once.
-                unsafe {
-                    driver!(cuLaunchKernel(
-                        function,
-                        x,
-                        y,
-                        1,
-                        THREADS,
-                        1,
-                        1,
-                        0,
-                        stream.cuda(),
-                        parameters,
-                        null_mut()
-                    ))
-                }?;
+                let blocks =
+                    [(longest as u32).div_ceil(64 * THREADS_PER_BLOCK).max(1), count as u32];
+                // SAFETY: `rows` is the kernel's one parameter.
+                unsafe { super::launch(stream, kernel, blocks, &mut [rows.as_mut_ptr().cast()]) }?;
             }
         }
         Ok(())

@@ -1,9 +1,12 @@
 //! Finding the driver, and the calls whose signatures depend on its version.
 
+use std::ffi::{c_char, c_void};
 use std::sync::OnceLock;
 
 use cudarc::driver::DriverError;
-use cudarc::driver::sys::{self, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus};
+use cudarc::driver::sys::{
+    self, CUfunction, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus,
+};
 
 use crate::device::{DeviceError, DeviceErrorKind, DeviceResult};
 
@@ -32,12 +35,28 @@ type NodeDependencies =
 type UpdateDependencies =
     unsafe extern "C" fn(CUstream, *mut CUgraphNode, *const EdgeData, usize, u32) -> CUresult;
 
+/// A `CUDA_KERNEL_NODE_PARAMS_v2`.
+#[repr(C)]
+pub(super) struct KernelNode {
+    pub function: CUfunction,
+    _shape: [u32; 7],
+    pub parameters: *const *const u8,
+    pub extra: *const *const c_void,
+    /// A `CUkernel`, which counts only if there is no `function`.
+    pub kernel: CUfunction,
+    _context: *mut c_void,
+}
+
 /// Calls that cudarc declares for some toolkit versions only. The toolkit that cudarc was built
 /// for says nothing about the driver, so we look them up by their versioned names.
 pub(super) struct Library {
     pub capture_info: CaptureInfo,
     /// Absent before CUDA 12.3.
     pub edges: Option<EdgeCalls>,
+    /// Absent before CUDA 12.0.
+    pub kernel_node: Option<unsafe extern "C" fn(CUgraphNode, *mut KernelNode) -> CUresult>,
+    /// For a `CUfunction`, and for a `CUkernel`. Absent before CUDA 12.4.
+    pub signatures: Option<[SignatureCalls; 2]>,
     _loaded: libloading::Library,
 }
 
@@ -45,6 +64,12 @@ pub(super) struct EdgeCalls {
     pub capture_info: CaptureInfoWithEdges,
     pub node_dependencies: NodeDependencies,
     pub update_dependencies: UpdateDependencies,
+}
+
+pub(super) struct SignatureCalls {
+    pub name: unsafe extern "C" fn(*mut *const c_char, CUfunction) -> CUresult,
+    /// Gives the offset and the size of the parameter with an index.
+    pub parameter: unsafe extern "C" fn(CUfunction, usize, *mut usize, *mut usize) -> CUresult,
 }
 
 impl Library {
@@ -62,7 +87,15 @@ impl Library {
             .map_err(|_| failed(DeviceErrorKind::NoGpu, "libcuda.so.1 was not found"))?;
         // SAFETY: each type is the signature that cuda.h gives that name, and the pointers are
         // stored beside the library that they point into.
-        let (capture_info, edges) = unsafe {
+        let (capture_info, edges, kernel_node, signatures) = unsafe {
+            let signature = |name: &str, parameter: &str| {
+                Some(SignatureCalls {
+                    name: *library.get(name).ok()?,
+                    parameter: *library.get(parameter).ok()?,
+                })
+            };
+            let signatures = signature("cuFuncGetName", "cuFuncGetParamInfo")
+                .zip(signature("cuKernelGetName", "cuKernelGetParamInfo"));
             let edges = || {
                 Some(EdgeCalls {
                     capture_info: *library.get("cuStreamGetCaptureInfo_v3").ok()?,
@@ -72,13 +105,18 @@ impl Library {
                         .ok()?,
                 })
             };
-            (library.get::<CaptureInfo>("cuStreamGetCaptureInfo_v2").map(|call| *call), edges())
+            (
+                library.get::<CaptureInfo>("cuStreamGetCaptureInfo_v2").map(|call| *call),
+                edges(),
+                library.get("cuGraphKernelNodeGetParams_v2").ok().map(|call| *call),
+                signatures.map(Into::into),
+            )
         };
         let capture_info = capture_info
             .map_err(|_| failed(DeviceErrorKind::Unsupported, "it is older than CUDA 11.4"))?;
         // SAFETY: takes no pointers.
         check("cuInit", unsafe { sys::cuInit(0) })?;
-        Ok(Self { capture_info, edges, _loaded: library })
+        Ok(Self { capture_info, edges, kernel_node, signatures, _loaded: library })
     }
 }
 
@@ -108,7 +146,9 @@ fn describe(call: &'static str, code: CUresult) -> DeviceError {
         | CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD
         | CUDA_ERROR_CAPTURED_EVENT
         | CUDA_ERROR_ILLEGAL_STATE => DeviceErrorKind::CaptureViolation,
-        CUDA_ERROR_NOT_SUPPORTED => DeviceErrorKind::Unsupported,
+        CUDA_ERROR_NOT_SUPPORTED | CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+            DeviceErrorKind::Unsupported
+        }
         _ => DeviceErrorKind::Other,
     };
     let detail = match DriverError(code).error_string() {

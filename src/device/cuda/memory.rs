@@ -1,10 +1,15 @@
 //! The driver's virtual memory management.
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
 
-use crate::device::{DeviceResult, PAGE};
+use crate::device::{DeviceResult, PAGE, Residence};
+
+/// Where we ask for addresses. The driver's own choice can be as low as 2³³, and the audit would take
+/// a kernel's pair of small integers for one of those.
+const PREFERRED: Range<u64> = 0x2b10_0000_0000..0x5000_0000_0000;
 
 pub(super) fn len(span: &Range<u64>) -> usize {
     (span.end - span.start) as usize
@@ -23,6 +28,31 @@ pub(super) fn is_supported(device: CUdevice) -> bool {
         })
     };
     asked.is_ok() && supported != 0 && PAGE.is_multiple_of(granularity as u64)
+}
+
+pub(super) fn reserve(len: u64) -> DeviceResult<u64> {
+    static ASKED: AtomicU64 = AtomicU64::new(0);
+    let step = len.next_multiple_of(1 << 30);
+    let hint = PREFERRED.start
+        + ASKED.fetch_add(step, Ordering::Relaxed) % (PREFERRED.end - PREFERRED.start);
+    let mut start = 0;
+    // SAFETY: `start` outlives the call, and the driver passes over a hint that is taken.
+    unsafe { driver!(cuMemAddressReserve(&mut start, len as _, PAGE as _, hint, 0)) }?;
+    Ok(start)
+}
+
+pub(super) fn residence(address: u64) -> DeviceResult<Residence> {
+    let (mut attribute, mut kind) =
+        (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+    // SAFETY: all that is pointed to outlives the call, which gives 0 for an address that it does not know.
+    unsafe {
+        driver!(cuPointerGetAttributes(1, &mut attribute, &mut (&raw mut kind).cast(), address))
+    }?;
+    Ok(match kind {
+        0 => Residence::Unknown,
+        _ if kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32 => Residence::PinnedHost,
+        _ => Residence::Device,
+    })
 }
 
 pub(super) fn map(device: CUdevice, span: Range<u64>) -> DeviceResult<()> {

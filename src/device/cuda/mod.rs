@@ -17,8 +17,10 @@ macro_rules! driver {
 mod capture;
 mod context;
 mod gather;
+mod guards;
 mod library;
 mod memory;
+mod nodes;
 
 use std::ffi::{CString, c_void};
 use std::ops::Range;
@@ -31,7 +33,9 @@ use smallvec::SmallVec;
 
 use super::backend::*;
 use super::history::{History, Known};
-use super::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult, HostKernel};
+use super::{
+    CaptureMode, Check, Contents, DeviceError, DeviceErrorKind, DeviceResult, HostKernel, Residence,
+};
 use library::{Library, check};
 
 const THREADS_PER_BLOCK: u32 = 256;
@@ -43,12 +47,29 @@ pub(super) struct Cuda {
     context: u64,
     probes: Mutex<Vec<capture::Probe>>,
     gather: OnceLock<Option<RawKernel>>,
+    check_kernel: OnceLock<RawKernel>,
 }
 
 impl RawStream {
     fn cuda(self) -> CUstream {
         self.0 as CUstream
     }
+}
+
+/// Queues a kernel on a grid of `x` by `y` blocks. The context must be current.
+///
+/// # Safety
+/// `parameters` must point at the kernel's parameters, which the driver copies at once.
+unsafe fn launch(
+    stream: RawStream,
+    kernel: RawKernel,
+    [x, y]: [u32; 2],
+    parameters: &mut [*mut c_void],
+) -> DeviceResult<()> {
+    let (function, width, stream, list) =
+        (kernel.0 as _, THREADS_PER_BLOCK, stream.cuda(), parameters.as_mut_ptr());
+    // SAFETY: the handles are live, and the caller vouches for the rest.
+    unsafe { driver!(cuLaunchKernel(function, x, y, 1, width, 1, 1, 0, stream, list, null_mut())) }
 }
 
 impl Backend for Cuda {
@@ -69,10 +90,7 @@ impl Backend for Cuda {
 
     fn reserve(&self, len: u64) -> DeviceResult<u64> {
         let _context = self.enter()?;
-        let mut start = 0;
-        // SAFETY: `start` outlives the call.
-        unsafe { driver!(cuMemAddressReserve(&mut start, len as _, super::PAGE as _, 0, 0)) }?;
-        Ok(start)
+        memory::reserve(len)
     }
 
     fn unreserve(&self, span: Range<u64>) -> DeviceResult<()> {
@@ -104,6 +122,11 @@ impl Backend for Cuda {
         let _context = self.enter()?;
         // SAFETY: takes only a device address.
         unsafe { driver!(cuMemFree_v2(address)) }
+    }
+
+    fn residence(&self, address: u64) -> DeviceResult<Residence> {
+        let _context = self.enter()?;
+        memory::residence(address)
     }
 
     fn create_stream(&self) -> DeviceResult<RawStream> {
@@ -138,12 +161,21 @@ impl Backend for Cuda {
         self.copy_all(stream, transfers)
     }
 
-    fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {
+    unsafe fn copy_from_host(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const [u8],
+    ) -> DeviceResult<()> {
         let _context = self.enter()?;
-        let (source, len) = (from.as_ptr().cast(), from.len());
+        // SAFETY: the handle is live, and the caller vouches for `from`.
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, from.cast(), from.len(), stream.cuda())) }
+    }
+
+    fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {
         // SAFETY: `from` stays borrowed until the stream has been synchronised. Had the stream begun
         // capturing, synchronising would invalidate the graph that holds the pointer.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, source, len, stream.cuda())) }?;
+        unsafe { self.copy_from_host(stream, to, from) }?;
         self.synchronize_stream(stream)
     }
 
@@ -185,25 +217,18 @@ impl Backend for Cuda {
         let _context = self.enter()?;
         let mut parameters: SmallVec<[*mut c_void; 8]> =
             words.iter().map(|word| std::ptr::from_ref(word).cast_mut().cast()).collect();
-        let (function, parameters) = (kernel.0 as sys::CUfunction, parameters.as_mut_ptr());
-        let (x, width, stream) =
-            (threads.div_ceil(THREADS_PER_BLOCK), THREADS_PER_BLOCK, stream.cuda());
         // SAFETY: the caller vouches that the kernel takes these words, which the driver only reads.
-        unsafe {
-            driver!(cuLaunchKernel(
-                function,
-                x,
-                1,
-                1,
-                width,
-                1,
-                1,
-                0,
-                stream,
-                parameters,
-                null_mut()
-            ))
-        }
+        unsafe { launch(stream, kernel, [threads.div_ceil(THREADS_PER_BLOCK), 1], &mut parameters) }
+    }
+
+    fn create_log(&self) -> DeviceResult<u64> {
+        let _context = self.enter()?;
+        self.allocate_log()
+    }
+
+    fn launch_check(&self, stream: RawStream, check: Check) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        self.queue_check(stream, check)
     }
 
     fn create_event(&self) -> DeviceResult<RawEvent> {
@@ -248,9 +273,25 @@ impl Backend for Cuda {
         unsafe { driver!(cuStreamBeginCapture_v2(stream.cuda(), capture::to_cuda(mode))) }
     }
 
-    fn end_capture(&self, stream: RawStream) -> DeviceResult<(RawExecutable, usize)> {
+    fn end_capture(
+        &self,
+        stream: RawStream,
+        contents: Option<&mut Contents>,
+    ) -> DeviceResult<(RawExecutable, usize)> {
         let _context = self.enter()?;
-        self.end_capture_and(stream, capture::instantiate)
+        self.end_capture_and(stream, |graph| {
+            // SAFETY: the capture has ended, so the graph is ours alone.
+            contents.map(|contents| unsafe { self.read_graph(graph, contents) }).transpose()?;
+            capture::instantiate(graph)
+        })
+    }
+
+    fn read_capture(&self, stream: RawStream, contents: &mut Contents) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // We end no capture while this is held.
+        let _probes = self.probes.lock();
+        // SAFETY: the driver rejects a null graph, and any other is live while its capture lasts.
+        unsafe { self.read_graph(self.capture_info(stream)?.1, contents) }
     }
 
     fn abort_capture(&self, stream: RawStream) {

@@ -6,11 +6,11 @@ use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 
-use super::queues::Work;
 use super::refuse;
+use super::work::Work;
 use crate::device::backend::{CaptureId, CaptureStatus, RawStream};
 use crate::device::history::{History, Known, Node, Nodes};
-use crate::device::{CaptureMode, DeviceErrorKind as Kind, DeviceResult, StreamKey};
+use crate::device::{CaptureMode, Contents, DeviceErrorKind as Kind, DeviceResult, StreamKey};
 
 thread_local! {
     /// Whose captures forbid this thread to make unsafe calls.
@@ -28,6 +28,10 @@ impl Graph {
     /// About what the driver takes for an executable. It shows in the free bytes, and limits nothing.
     pub(super) fn driver_bytes(&self) -> u64 {
         (76 << 10) + (3 << 10) * self.nodes.len() as u64
+    }
+
+    pub(super) fn describe(&self, contents: &mut Contents, layouts: bool) {
+        self.nodes.iter().for_each(|(work, _)| work.describe(contents, layouts));
     }
 
     /// The nodes in a random order that keeps to their dependencies.
@@ -166,6 +170,10 @@ impl Captures {
 
     pub(super) fn history(&mut self, stream: StreamKey, known: Known<'_>) -> DeviceResult<History> {
         self.active("capture_history", stream)?.history(stream, known)
+    }
+
+    pub(super) fn graph(&mut self, stream: StreamKey) -> DeviceResult<&Graph> {
+        Ok(&self.active("read_capture", stream)?.graph)
     }
 
     pub(super) fn retain(&mut self, stream: StreamKey, value: Box<dyn Send>) -> DeviceResult<()> {

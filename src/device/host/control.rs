@@ -11,11 +11,12 @@ use super::Host;
 pub struct HostOptions {
     pub(super) capacity: u64,
     pub(super) seed: u64,
+    pub(super) layouts: bool,
 }
 
 impl Default for HostOptions {
     fn default() -> Self {
-        Self { capacity: 80 << 30, seed: 0 }
+        Self { capacity: 80 << 30, seed: 0, layouts: true }
     }
 }
 
@@ -29,6 +30,11 @@ impl HostOptions {
     /// Chooses the order in which work on different streams and graph branches runs.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    /// Whether the audit can read kernels' parameters, as it can from CUDA 12.4; it can by default.
+    pub fn parameter_layouts(self, layouts: bool) -> Self {
+        Self { layouts, ..self }
     }
 }
 

@@ -6,6 +6,7 @@ mod memory;
 mod queues;
 #[cfg(test)]
 mod tests;
+mod work;
 
 use std::borrow::Cow;
 use std::ops::{Bound, Range, RangeBounds};
@@ -16,15 +17,18 @@ use ahash::AHashMap;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::backend::*;
+use super::guards::LogWords;
 use super::history::{History, Known};
 use super::{
-    CaptureMode, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel, StreamKey,
+    CaptureMode, Check, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel,
+    Residence, StreamKey,
 };
 use capture::{Captured, Captures, Graph};
 pub use control::{HostControl, HostOptions};
 pub use memory::HostMemory;
 use memory::Memory;
-use queues::{Point, Queues, Work};
+use queues::{Point, Queues};
+use work::Work;
 
 pub(super) struct Host(Mutex<State>);
 
@@ -33,7 +37,9 @@ struct State {
     queues: Queues,
     captures: Captures,
     events: Vec<Event>,
-    kernels: Vec<HostKernel>,
+    kernels: Vec<(Arc<str>, HostKernel)>,
+    layouts: bool,
+    logs: Vec<Arc<LogWords>>,
     graphs: AHashMap<RawExecutable, Arc<Graph>>,
     last_handle: u64,
     calls: u64,
@@ -62,6 +68,8 @@ impl Host {
             captures: Captures::default(),
             events: Vec::new(),
             kernels: Vec::new(),
+            layouts: options.layouts,
+            logs: Vec::new(),
             graphs: AHashMap::new(),
             last_handle: RawStream::PER_THREAD.0,
             calls: 0,
@@ -73,6 +81,8 @@ impl Host {
             capacity: options.capacity,
             virtual_memory: true,
             event_latency: Duration::ZERO,
+            // Poison commits pages, and a host has far fewer than the device claims to.
+            poison_reach: 1 << 20,
         };
         (Self(Mutex::new(state)), properties)
     }
@@ -182,6 +192,12 @@ impl Backend for Host {
         self.unsafe_call("free_segment")?.memory.free_segment(address)
     }
 
+    fn residence(&self, address: u64) -> DeviceResult<Residence> {
+        let mapped =
+            self.call("residence")?.memory.is_mapped(&(address..address.saturating_add(1)));
+        Ok(if mapped { Residence::Device } else { Residence::Unknown })
+    }
+
     fn create_stream(&self) -> DeviceResult<RawStream> {
         Ok(RawStream(self.call("create_stream")?.new_handle()))
     }
@@ -205,6 +221,17 @@ impl Backend for Host {
         })
     }
 
+    unsafe fn copy_from_host(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const [u8],
+    ) -> DeviceResult<()> {
+        let to = to..to.saturating_add(from.len() as u64);
+        let work = Work::CopyFromHost { to: to.clone(), from: from.cast::<u8>() as u64 };
+        self.submit("copy_from_host", stream, work, &[to])
+    }
+
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {
         HostMemory(&mut self.drain("upload", stream)?.memory).write(to, from)
     }
@@ -214,9 +241,9 @@ impl Backend for Host {
         Ok(())
     }
 
-    fn load_kernel(&self, _: &str, _: &str, host: HostKernel) -> DeviceResult<RawKernel> {
+    fn load_kernel(&self, _: &str, name: &str, host: HostKernel) -> DeviceResult<RawKernel> {
         let kernels = &mut self.call("load_kernel")?.kernels;
-        kernels.push(host);
+        kernels.push((name.into(), host));
         Ok(RawKernel(kernels.len() as u64 - 1))
     }
 
@@ -227,8 +254,17 @@ impl Backend for Host {
         _: u32,
         words: &[u64],
     ) -> DeviceResult<()> {
-        let body = self.0.lock().kernels[kernel.0 as usize];
-        self.submit("launch_kernel", stream, Work::Kernel { body, words: words.into() }, &[])
+        let (name, body) = self.0.lock().kernels[kernel.0 as usize].clone();
+        self.submit("launch_kernel", stream, Work::Kernel { name, body, words: words.into() }, &[])
+    }
+
+    fn create_log(&self) -> DeviceResult<u64> {
+        let logs = &mut self.unsafe_call("create_log")?.logs;
+        Ok(Arc::as_ptr(logs.push_mut(Arc::new(std::array::from_fn(|_| 0.into())))) as u64)
+    }
+
+    fn launch_check(&self, stream: RawStream, check: Check) -> DeviceResult<()> {
+        self.submit("launch_check", stream, Work::Check(check), &[])
     }
 
     fn create_event(&self) -> DeviceResult<RawEvent> {
@@ -275,13 +311,26 @@ impl Backend for Host {
         self.call("begin_capture")?.captures.begin(StreamKey::of(stream), mode)
     }
 
-    fn end_capture(&self, stream: RawStream) -> DeviceResult<(RawExecutable, usize)> {
+    fn end_capture(
+        &self,
+        stream: RawStream,
+        contents: Option<&mut Contents>,
+    ) -> DeviceResult<(RawExecutable, usize)> {
         let graph = self.0.lock().captures.end(StreamKey::of(stream))?;
         let mut state = self.call("instantiate")?;
+        contents.into_iter().for_each(|contents| graph.describe(contents, state.layouts));
         let handle = RawExecutable(state.new_handle());
         let nodes = graph.nodes.len();
         state.graphs.insert(handle, Arc::new(graph));
         Ok((handle, nodes))
+    }
+
+    fn read_capture(&self, stream: RawStream, contents: &mut Contents) -> DeviceResult<()> {
+        let state = &mut *self.call("read_capture")?;
+        state
+            .captures
+            .graph(StreamKey::of(stream))
+            .map(|graph| graph.describe(contents, state.layouts))
     }
 
     fn abort_capture(&self, stream: RawStream) {

@@ -1,53 +1,11 @@
 //! The host device's streams. Work runs late, and in a seeded order that only waits constrain.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 
-use super::capture::Graph;
-use super::memory::{HostMemory, Memory};
-use super::refuse;
+use super::memory::Memory;
+use super::work::Work;
 use crate::device::backend::RawStream;
-use crate::device::{DeviceErrorKind, DeviceResult, HostKernel, StreamKey};
-
-#[derive(Clone)]
-pub(super) enum Work {
-    Fill {
-        to: Range<u64>,
-        byte: u8,
-    },
-    Copy {
-        to: Range<u64>,
-        from: u64,
-    },
-    Kernel {
-        body: HostKernel,
-        words: Arc<[u64]>,
-    },
-    /// Ends a launch, whose graph must live until here.
-    Retire {
-        _graph: Arc<Graph>,
-    },
-}
-
-impl Work {
-    fn run(&self, memory: &mut Memory) -> DeviceResult<()> {
-        let len = |span: &Range<u64>| (span.end - span.start) as usize;
-        let mut memory = HostMemory(memory);
-        match self {
-            Self::Fill { to, byte } => memory.0.bytes(to.start, len(to)).map(|to| to.fill(*byte)),
-            Self::Copy { to, from } => {
-                memory.read::<u8>(*from, len(to)).and_then(|bytes| memory.write(to.start, &bytes))
-            }
-            Self::Kernel { body, words } => catch_unwind(AssertUnwindSafe(|| {
-                body(&mut memory, words)
-            }))
-            .unwrap_or_else(|_| refuse("device work", DeviceErrorKind::Other, "a kernel panicked")),
-            Self::Retire { .. } => Ok(()),
-        }
-    }
-}
+use crate::device::{DeviceResult, StreamKey};
 
 /// The moment when `stream` has taken all its steps numbered up to `serial`.
 #[derive(Clone, Copy)]

@@ -10,6 +10,7 @@ pub struct TreeOptions {
     pub(super) max_rerecordings: usize,
     pub(super) max_path: usize,
     pub(super) stacks: bool,
+    pub(super) lenient: bool,
 }
 
 impl Default for TreeOptions {
@@ -21,6 +22,7 @@ impl Default for TreeOptions {
             max_rerecordings: 8,
             max_path: 256,
             stacks: true,
+            lenient: false,
         }
     }
 }
@@ -57,6 +59,11 @@ impl TreeOptions {
     /// As [`CaptureOptions::stacks`](crate::CaptureOptions::stacks), for warm-ups and recordings.
     pub fn stacks(self, stacks: bool) -> Self {
         Self { stacks, ..self }
+    }
+
+    /// As [`CaptureOptions::lenient`](crate::CaptureOptions::lenient), for recordings.
+    pub fn lenient(self, lenient: bool) -> Self {
+        Self { lenient, ..self }
     }
 }
 

@@ -64,7 +64,7 @@ impl Tree {
                 self.claim(capture, &results.buffers);
                 Ok(())
             })?;
-        let mut graph = graph.0;
+        let mut graph = graph.replayer;
         // Each call shows these to be intact, and they are other blocks each time.
         graph.stop_checking(in_place.into_iter().map(|(_, block)| block));
 
@@ -115,7 +115,10 @@ impl Tree {
     }
 
     fn capture_options(&self, call: &Call<'_>) -> CaptureOptions {
-        CaptureOptions::default().name(&*self.keys[call.key].name).stacks(self.options.stacks)
+        CaptureOptions::default()
+            .name(&*self.keys[call.key].name)
+            .stacks(self.options.stacks)
+            .lenient(self.options.lenient)
     }
 
     /// A result may also be an outside buffer, which is not for the pool to account for.
@@ -130,7 +133,7 @@ impl Tree {
         for (input, role) in call.inputs.iter_mut().zip(&call.roles) {
             let len = input.buffer().len();
             let argument = match role {
-                Role::Copied | Role::Leftover => allocator.allocate(len, call.stream)?,
+                Role::Copied | Role::Leftover => allocator.allocate_input(len, call.stream)?,
                 Role::Fixed | Role::Kept => input.buffer().clone(),
                 // Giving up our handle lets the closure free the block.
                 Role::OnPath => {

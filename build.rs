@@ -1,0 +1,8 @@
+//! Compiles the C in `cuda/`. The PTX and the bindings are committed: see `scripts/generate.sh`.
+
+fn main() {
+    println!("cargo::rerun-if-changed=cuda/guards.c");
+    println!("cargo::rerun-if-changed=cuda/guards.h");
+    // The checks run mostly in debug builds, where they would otherwise crawl.
+    cc::Build::new().file("cuda/guards.c").opt_level(2).compile("graphpool_guards");
+}

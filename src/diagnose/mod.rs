@@ -1,0 +1,4 @@
+//! Explaining where memory has gone.
+
+mod assertions;
+mod leak_scope;

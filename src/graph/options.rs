@@ -1,0 +1,59 @@
+//! The options of one capture.
+
+use crate::CaptureMode;
+
+/// How to capture one graph.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct CaptureOptions {
+    pub(super) name: Option<String>,
+    pub(super) stacks: bool,
+    pub(super) lenient: bool,
+    /// `None` leaves it to whoever captures.
+    pub(super) transient: Option<bool>,
+    pub(super) mode: CaptureMode,
+}
+
+impl Default for CaptureOptions {
+    fn default() -> Self {
+        Self {
+            name: None,
+            stacks: true,
+            lenient: false,
+            transient: None,
+            mode: CaptureMode::default(),
+        }
+    }
+}
+
+impl CaptureOptions {
+    /// What reports call the graph; its number in the pool by default.
+    pub fn name(self, name: impl Into<String>) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+
+    /// Whether each allocation takes a stack for leak reports; it does by default. That costs
+    /// microseconds. Without stacks a report still gives each block's size and call site.
+    pub fn stacks(self, stacks: bool) -> Self {
+        Self { stacks, ..self }
+    }
+
+    /// Whether later captures may reuse the outputs' bytes. Except in a [`GraphSet`](crate::GraphSet),
+    /// by default they may not, and the outputs are *held*. Using either kind after it has been overwritten is an error.
+    ///
+    /// Raw addresses, and the outputs of an attached capture, are always held.
+    pub fn transient(self, transient: bool) -> Self {
+        Self { transient: Some(transient), ..self }
+    }
+
+    /// Whether the audit's errors are only logged, as its warnings are. This is for a kernel that is
+    /// given a dangling pointer and is known not to use it.
+    pub fn lenient(self, lenient: bool) -> Self {
+        Self { lenient, ..self }
+    }
+
+    /// The driver's capture mode; thread-local by default. An attached capture has its own already.
+    pub fn mode(self, mode: CaptureMode) -> Self {
+        Self { mode, ..self }
+    }
+}
