@@ -9,7 +9,7 @@ use criterion::{
     BenchmarkId, Criterion, SamplingMode, Throughput, criterion_group, criterion_main,
 };
 use graphpool::trace::{Call, Trace};
-use graphpool::{Allocator, Buffer, CaptureOptions, Device, Stream, raw};
+use graphpool::{Allocator, Buffer, CaptureOptions, Checks, Device, Kernel, Stream, raw};
 
 const TRACES: &str = "benches/traces";
 
@@ -162,7 +162,12 @@ fn in_a_capture(criterion: &mut Criterion) {
                 if forked {
                     other.wait_for(&stream)?;
                 }
-                time = workload.with_buffers(&alloc, on, 0..1);
+                let run = || workload.with_buffers(&alloc, on, 0..1);
+                // Outside blocks that this thread freed would all wait for the audit.
+                time = match name {
+                    "beside" => std::thread::scope(|scope| scope.spawn(run).join().unwrap()),
+                    _ => run(),
+                };
                 Ok(())
             })
             .unwrap();
@@ -194,6 +199,49 @@ fn leak_check(criterion: &mut Criterion) {
         // This shows that nothing else in a capture looks at the pool's blocks either.
         group.bench_function(BenchmarkId::new("whole capture", blocks), |bencher| {
             bencher.iter(|| pool.capture(&stream, |_| alloc.allocate(512, &stream)).unwrap());
+        });
+    }
+}
+
+/// The capture and instantiation of a graph in which each kernel writes a new block, and reads the last
+/// one and one of 500 outside blocks.
+#[allow(unsafe_code)]
+fn audit(criterion: &mut Criterion) {
+    let (alloc, stream) = set_up();
+    let (pool, ptx) = (alloc.private_pool(), include_str!("../cuda/samples.ptx"));
+    let add = Kernel::load(alloc.device(), ptx, "add", |_, _| Ok(())).unwrap();
+    let weights: Vec<_> = (0..500).map(|_| alloc.allocate(4096, &stream).unwrap()).collect();
+    let once = |checks| {
+        alloc.set_checks(checks);
+        let start = Instant::now();
+        let captured = pool.capture_with(&stream, CaptureOptions::default().stacks(false), |_| {
+            weights.iter().cycle().take(5000).try_fold(
+                alloc.allocate(4096, &stream)?,
+                |x, weights| {
+                    let y = alloc.allocate(4096, &stream)?;
+                    // SAFETY: these are the kernel's parameters, and it never runs.
+                    unsafe {
+                        add.launch(
+                            &stream,
+                            1024,
+                            &[y.address(), x.address(), weights.address(), 1024, 0],
+                        )
+                    }
+                    .map(|()| y)
+                },
+            )
+        });
+        let time = start.elapsed();
+        // The next capture would otherwise be charged for destroying this one.
+        drop(captured.unwrap());
+        alloc.device().new_stream().unwrap();
+        time
+    };
+    let mut group = criterion.benchmark_group("audit");
+    group.sampling_mode(SamplingMode::Flat).measurement_time(Duration::from_secs(3));
+    for checks in [Checks::Off, Checks::Audit, Checks::Full] {
+        group.bench_function(format!("{checks:?}"), |bencher| {
+            bencher.iter_custom(|passes| (0..passes).map(|_| once(checks)).sum())
         });
     }
 }
@@ -232,6 +280,6 @@ criterion_group! {
         .measurement_time(Duration::from_secs(1))
         .sample_size(30)
         .nresamples(2000);
-    targets = one_thread, many_threads, in_a_capture, leak_check, checkpoints
+    targets = one_thread, many_threads, in_a_capture, leak_check, audit, checkpoints
 }
 criterion_main!(benches);

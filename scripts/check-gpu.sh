@@ -8,8 +8,10 @@ cd "$(dirname "$0")/.."
 
 # With --include-ignored, a missing GPU is a failure.
 "$folder/devices" --include-ignored --format terse
+"$folder/debug_checks"
 for example in quickstart train_tree; do
     "$folder/$example"
+    GRAPHPOOL_CHECKS=full "$folder/$example" >/dev/null
     for tool in "memcheck --leak-check full" initcheck; do
         # shellcheck disable=SC2086 # The tool's options are separate words.
         compute-sanitizer --error-exitcode 1 --tool $tool "$folder/$example" | grep '^====='

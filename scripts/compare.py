@@ -30,6 +30,8 @@ MEMORY_TARGET = 1.01
 CHECKPOINT_TARGET = 10
 # The most nanoseconds that a tree's replay may add to its driver calls.
 REPLAY_TARGET = 1000
+# The most that the audit may multiply the time of a capture by.
+AUDIT_TARGET = 1.1
 # How far two timings may differ and still count as the same.
 NOISE = 1.2
 
@@ -116,6 +118,16 @@ def report_captures(ours: dict[str, float], misses: list[str]) -> None:
     table("ns | 10 live blocks | 100,000 live blocks", rows)
 
 
+def report_audit(ours: dict[str, float], misses: list[str]) -> None:
+    times = {level: ours[f"audit/{level}"] for level in ("Off", "Audit", "Full")}
+    table(
+        "`Checks` | ms | Times `Off`",
+        ([f"`{k}`", f"{t / 1e6:.1f}", f"{t / times['Off']:.2f}"] for k, t in times.items()),
+    )
+    if times["Audit"] / times["Off"] >= AUDIT_TARGET:
+        misses.append("the audit's cost")
+
+
 def report_checkpoints(peers: Path, ours: dict[str, float], misses: list[str]) -> None:
     rows = []
     for blocks in (1000, 10_000):
@@ -188,6 +200,7 @@ def main() -> int:
         report_speed(peers, ours, misses)
         report_threads(ours, misses)
         report_captures(ours, misses)
+        report_audit(ours, misses)
         report_checkpoints(peers, ours, misses)
         report_tree_replay(binaries, misses)
     print("\nMissed: " + "; ".join(misses) if misses else "\nEvery target is met.")

@@ -10,5 +10,8 @@ cargo build --release --bin graphpool --examples --test devices \
     sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
     while read -r path; do
         name=$(basename "$path")
-        objcopy --compress-debug-sections "$path" "$folder/${name%-*}"
+        # Reports name functions from the symbols, and only some tests need the lines as well.
+        keep=--strip-debug
+        [[ $name != devices-* ]] || keep=--compress-debug-sections
+        objcopy $keep "$path" "$folder/${name%-*}"
     done

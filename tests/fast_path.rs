@@ -4,7 +4,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use graphpool::{Allocator, Device, HostOptions, raw};
+use graphpool::{Allocator, Checks, Device, HostOptions, raw};
 
 thread_local!(static HOST_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
 
@@ -31,6 +31,7 @@ static GLOBAL: Counting = Counting;
 fn it_makes_no_host_allocation_and_no_device_call() {
     let device = Device::host(HostOptions::default());
     let (alloc, stream) = (Allocator::new(&device), device.new_stream().unwrap());
+    alloc.set_checks(Checks::Audit);
     let costs = || (HOST_ALLOCATIONS.get(), device.host_control().unwrap().calls());
     let work = || {
         for bytes in [1, 4096, 1 << 20, 50 << 20] {

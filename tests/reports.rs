@@ -1,13 +1,17 @@
 //! The text of reports.
 
-use graphpool::{Allocator, CaptureOptions, Claims, Device, HostOptions, PoolOptions, Stream};
+use graphpool::{
+    Allocator, CaptureOptions, Checks, Claims, Device, HostOptions, PoolOptions, Stream,
+};
 
 fn set_up() -> (Allocator, Stream, impl Drop) {
     let device = Device::host(HostOptions::default());
     let mut settings = insta::Settings::clone_current();
     settings.add_filter("0x[0-9a-f]+", "0x…");
     settings.add_filter(r"\.rs:\d+", ".rs:…");
-    (Allocator::new(&device), device.new_stream().unwrap(), settings.bind_to_scope())
+    let alloc = Allocator::new(&device);
+    alloc.set_checks(Checks::Audit);
+    (alloc, device.new_stream().unwrap(), settings.bind_to_scope())
 }
 
 #[test]

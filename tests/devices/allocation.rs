@@ -50,6 +50,7 @@ suite! {
 
     fn segments_are_released_only_whole(rig: &Rig) {
         let alloc = Allocator::with_backing(&rig.device, Backing::Segments);
+        alloc.set_checks(rig.alloc.checks());
         drop(alloc.allocate(64 * MIB, &rig.stream).unwrap());
         let part = alloc.allocate(2 * MIB, &rig.stream).unwrap();
         part.fill(&rig.stream, 5).unwrap();

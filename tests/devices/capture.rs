@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Barrier;
 
 use graphpool::{
-    Backing, CaptureMode, CaptureOptions, DeviceErrorKind, Error, Pool, PoolOptions, Result, Stream,
+    Backing, CaptureMode, CaptureOptions, Checks, DeviceErrorKind, Error, Pool, PoolOptions,
+    Result, Stream,
 };
 
 use crate::rig::*;
@@ -112,19 +113,25 @@ suite! {
         };
         let churn = |litter| {
             drop(litter);
-            drop(rig.filled_on(&rig.new_stream(), 6 * MIB, 1));
+            let grow = || drop(rig.filled_on(&rig.new_stream(), 6 * MIB, 1));
+            grow();
+            // What the capturing thread frees waits for the audit, if there is to be one.
+            on_another_thread(grow);
             assert!(rig.alloc.trim().unwrap() >= 6 * MIB as u64);
         };
-        let (here, there) = (litter(), litter());
-        let options = CaptureOptions::default().mode(CaptureMode::Global);
-        let (graph, output) = rig.pool.capture_with(&rig.stream, options, |_| {
-            let output = rig.filled(KIB, 7);
-            churn(here);
-            on_another_thread(|| churn(there));
-            Ok(output)
-        }).unwrap();
-        graph.replay(&rig.stream).unwrap();
-        assert_holds(&output, &rig.stream, 7);
+        for checks in [Checks::Off, Checks::Audit, Checks::Full] {
+            rig.alloc.set_checks(checks);
+            let (here, there) = (litter(), litter());
+            let options = CaptureOptions::default().mode(CaptureMode::Global);
+            let (graph, output) = rig.pool.capture_with(&rig.stream, options, |_| {
+                let output = rig.filled(KIB, 7);
+                churn(here);
+                on_another_thread(|| churn(there));
+                Ok(output)
+            }).unwrap();
+            graph.replay(&rig.stream).unwrap();
+            assert_holds(&output, &rig.stream, 7);
+        }
     }
 
     fn captures_succeed_while_another_thread_frees_and_trims(rig: &Rig) {

@@ -1,6 +1,6 @@
 //! Memory stays while anything needs it, and no longer.
 
-use graphpool::{Allocator, Backing, PoolOptions};
+use graphpool::{Allocator, Backing, Checks, PoolOptions};
 
 use crate::rig::*;
 
@@ -78,6 +78,7 @@ suite! {
     fn a_graph_keeps_the_outside_blocks_that_it_was_seen_to_use(rig: &Rig) {
         let other = Allocator::new(&rig.device);
         for owner in [&rig.alloc, &other] {
+            owner.set_checks(Checks::Off);
             let weights = owner.allocate(4 * MIB, &rig.stream).unwrap();
             weights.fill(&rig.stream, 1).unwrap();
             let (graph, output) = rig.pool.capture(&rig.stream, |_| Ok(rig.copy_on(&rig.stream, &weights))).unwrap();
@@ -96,7 +97,8 @@ suite! {
         }
     }
 
-    fn a_block_freed_while_its_stream_is_capturing_is_kept_for_that_graph(rig: &Rig) {
+    fn with_no_audit_a_block_freed_while_its_stream_is_capturing_is_kept(rig: &Rig) {
+        rig.alloc.set_checks(Checks::Off);
         let (here, there) = (rig.buffer(KIB), rig.buffer(2 * KIB));
         let unrelated = rig.alloc.allocate(4 * KIB, &rig.new_stream()).unwrap();
         let _graph = rig.pool.capture(&rig.stream, |_| {

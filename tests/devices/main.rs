@@ -13,11 +13,15 @@ macro_rules! suite {
 
 mod allocation;
 mod attach;
+mod audit;
 mod bad_input;
 mod branches;
 mod capture;
 mod checkpoints;
 mod cudarc_streams;
+mod foreign_nodes;
+mod guards;
+mod leak_scopes;
 mod leaks;
 mod lifetimes;
 mod limits;
@@ -41,10 +45,13 @@ type Test = (&'static str, &'static str, fn(&Rig));
 const ON_BOTH: &[&[Test]] = &[
     allocation::TESTS,
     attach::TESTS,
+    audit::TESTS,
     bad_input::TESTS,
     branches::TESTS,
     capture::TESTS,
     checkpoints::TESTS,
+    guards::TESTS,
+    leak_scopes::TESTS,
     leaks::TESTS,
     lifetimes::TESTS,
     limits::TESTS,
@@ -71,7 +78,9 @@ fn main() {
             Ok(())
         }));
     }
-    for (module, test, body) in [&ON_BOTH.concat(), cudarc_streams::TESTS].concat() {
+    for (module, test, body) in
+        [&ON_BOTH.concat(), cudarc_streams::TESTS, foreign_nodes::TESTS].concat()
+    {
         let trial = Trial::test(name("cuda", module, test), move || {
             Rig::run(Device::cuda(0)?, body);
             Ok(())

@@ -177,7 +177,7 @@ impl Model<'_> {
         let expected = &mut self.expected;
         expected.allocations += 1;
         expected.requested_bytes += bytes as u64;
-        expected.allocated_bytes += bytes.next_multiple_of(512) as u64;
+        expected.allocated_bytes += rounded(self.rig, bytes);
         expected.peak_requested_bytes = expected.peak_requested_bytes.max(expected.requested_bytes);
         expected.peak_allocated_bytes = expected.peak_allocated_bytes.max(expected.allocated_bytes);
         let tag = (expected.allocations % 255) as u8 + 1;
@@ -188,7 +188,7 @@ impl Model<'_> {
     fn free(&mut self, block: Tagged) {
         self.expected.frees += 1;
         self.expected.requested_bytes -= block.buffer.len() as u64;
-        self.expected.allocated_bytes -= block.buffer.len().next_multiple_of(512) as u64;
+        self.expected.allocated_bytes -= rounded(self.rig, block.buffer.len());
     }
 
     fn witness(&self, block: &Tagged, stream: usize) -> Result<Witness> {
@@ -271,13 +271,21 @@ impl Model<'_> {
     }
 }
 
+fn rounded(rig: &Rig, bytes: usize) -> u64 {
+    let guard = if rig.alloc.checks() == graphpool::Checks::Full { 256 } else { 0 };
+    (bytes + guard).next_multiple_of(512) as u64
+}
+
 suite! {
     fn random_programs_keep_their_bytes_and_their_statistics(rig: &Rig) {
         let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
         let cases = std::env::var("PROPTEST_CASES").map_or(96, |_| config.cases);
         let run = |(seed, program): (u64, Vec<Step>)| {
             let host = || Device::host(HostOptions::default().seed(seed));
-            Rig::run(if rig.device.is_host() { host() } else { rig.device.clone() }, |rig| Model::run(rig, &program));
+            Rig::run(if rig.device.is_host() { host() } else { rig.device.clone() }, |rig| {
+                rig.choose_checks(seed);
+                Model::run(rig, &program);
+            });
             Ok(())
         };
         TestRunner::new(Config { cases, max_shrink_time: 20_000, ..config }).run(&(any::<u64>(), programs()), run).unwrap();

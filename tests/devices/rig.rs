@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use graphpool::{
-    Allocator, Buffer, Device, Error, Kernel, LeakReport, OutOfMemory, Pool, Result, Stream,
+    Allocator, Buffer, Checks, Device, Error, Kernel, LeakReport, OutOfMemory, Pool, Result, Stream,
 };
 
 pub const KIB: usize = 1 << 10;
@@ -23,6 +23,8 @@ impl Rig {
     /// Runs `body`, and then checks that it has left nothing behind.
     pub fn run(device: Device, body: impl FnOnce(&Rig)) {
         let alloc = Allocator::new(&device);
+        // Most tests count bytes, which guards would change.
+        alloc.set_checks(Checks::Audit);
         let ptx = include_str!("../../cuda/samples.ptx");
         let spin = Kernel::load(&device, ptx, "spin", |_, _| Ok(())).unwrap();
         let mix = Kernel::load(&device, ptx, "mix", |memory, words| {
@@ -39,10 +41,18 @@ impl Rig {
         let stream = device.new_stream().unwrap();
         let rig = Rig { pool: alloc.private_pool(), device, alloc, stream, spin, mix };
         body(&rig);
+        rig.alloc.verify().unwrap();
         eventually("all memory is released", || rig.trimmed() == 0);
         let stats = rig.alloc.stats();
         assert_eq!((stats.requested_bytes, stats.allocated_bytes, stats.pending_bytes), (0, 0, 0));
         assert_eq!(stats.allocations, stats.frees);
+    }
+
+    /// For a random test: the full level for one seed in three, where no check may raise an alarm.
+    pub fn choose_checks(&self, seed: u64) {
+        if seed.is_multiple_of(3) {
+            self.alloc.set_checks(Checks::Full);
+        }
     }
 
     pub fn new_stream(&self) -> Stream {
@@ -98,6 +108,17 @@ impl Rig {
         // SAFETY: these are the kernel's parameters.
         unsafe { self.mix.launch(&self.stream, if x_len > 0 { y_len as u32 } else { 0 }, &words) }
             .unwrap();
+    }
+
+    /// Copies between addresses, with a kernel.
+    pub fn copy_bytes(&self, to: u64, from: u64, len: usize) {
+        self.launch_mix([to, from], [len, len], 0);
+    }
+
+    /// A kernel that is given two addresses, and touches neither.
+    pub fn launch_idle(&self, [first, second]: [u64; 2]) {
+        // SAFETY: these are the kernel's parameters.
+        unsafe { self.mix.launch(&self.stream, 1, &[first, second, 0, 0, 0]) }.unwrap();
     }
 
     /// Queues enough work that `stream` is still busy after a test's next steps.
@@ -201,4 +222,23 @@ pub fn warnings(body: impl FnOnce()) -> usize {
     let before = COUNT.get();
     body();
     COUNT.get() - before
+}
+
+/// The audit that has failed a capture.
+#[track_caller]
+pub fn refused<T: std::fmt::Debug>(result: Result<T>) -> graphpool::Audit {
+    match result {
+        Err(Error::Audit(audit)) => *audit,
+        other => panic!("expected the audit to fail, found {other:?}"),
+    }
+}
+
+/// Counts how many of its clones have yet to be dropped.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Finaliser(std::sync::Arc<()>);
+
+impl Finaliser {
+    pub fn others(&self) -> usize {
+        std::sync::Arc::strong_count(&self.0) - 1
+    }
 }

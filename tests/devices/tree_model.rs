@@ -214,6 +214,7 @@ suite! {
         let run = |(seed, (graphs, rerecordings, bytes), program): (u64, (usize, usize, u64), Vec<_>)| {
             let host = || Device::host(HostOptions::default().seed(seed));
             Rig::run(if rig.device.is_host() { host() } else { rig.device.clone() }, |rig| {
+                rig.choose_checks(seed);
                 let options = TreeOptions::default().max_graphs(graphs).max_rerecordings(rerecordings).max_bytes(bytes);
                 let s = Machine::run(rig, &program, options);
                 let counts = [
