@@ -20,6 +20,7 @@ fn main() -> Result<()> {
     capture_and_replay(&mut model, &pool, &stream)?;
     catch_a_workspace(&mut model, &pool, &stream)?;
 
+    alloc.verify()?;
     drop((model, pool));
     alloc.trim()?;
     let reserved = alloc.stats().reserved_bytes;

@@ -39,6 +39,7 @@ fn main() -> Result<()> {
     ensure(captured[captured.len() - 1] < captured[0] / 2.0, "the network did not learn")?;
     ensure(stats.graphs == 5, "both branches should have been recorded, once each")?;
 
+    alloc.verify()?;
     drop((tree, no_graphs));
     alloc.trim().map(drop)
 }

@@ -107,6 +107,20 @@ impl Ops {
         self.add_into(a.clone(), a, scale, b).map(drop)
     }
 
+    /// [`relu`](Self::relu) on bare addresses, for planting bugs. They must at least be mapped.
+    pub fn relu_unchecked(&self, y: u64, x: u64, count: u64) -> Result<()> {
+        // SAFETY: these are the kernel's parameters.
+        unsafe { self.relu.launch(&self.stream, count as u32, &[y, x, count]) }
+    }
+
+    /// [`transpose`](Self::transpose), likewise.
+    pub fn transpose_unchecked(&self, y: u64, x: u64, rows: u64, columns: u64) -> Result<()> {
+        // SAFETY: as above.
+        unsafe {
+            self.transpose.launch(&self.stream, (rows * columns) as u32, &[y, x, rows, columns])
+        }
+    }
+
     fn add_into(&self, y: Matrix, a: &Matrix, scale: f32, b: &Matrix) -> Result<Matrix> {
         assert_eq!((a.rows, a.columns), (b.rows, b.columns));
         self.apply(&self.add, y, &[a, b], &[a.count(), scale.to_bits().into()])
