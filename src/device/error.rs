@@ -60,6 +60,10 @@ impl DeviceError {
         Self { call, kind, detail: detail.into() }
     }
 
+    pub(crate) fn unjoined() -> Self {
+        Self::new("end_capture", DeviceErrorKind::CaptureUnjoined, "the capture has unjoined work")
+    }
+
     /// Why the call failed.
     pub fn kind(&self) -> DeviceErrorKind {
         self.kind

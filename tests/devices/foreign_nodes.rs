@@ -58,7 +58,8 @@ suite! {
         graph.replay(&rig.stream).unwrap();
         assert_holds(&output, &rig.stream, 7);
 
-        let audit = refused(capture(rig.buffer(256).address()));
+        let freed = rig.buffer(KIB).address() + 256;
+        let audit = refused(capture(freed));
         assert_eq!((&*audit.findings[0].operation, audit.findings[0].parameter), ("kernel mix", Some(1)));
     }
 
@@ -87,7 +88,8 @@ suite! {
         assert!([&source, &target, &filled, &inner].into_iter().all(|buffer| graph.is_pinning(buffer)));
         assert!(graph.audit().findings.is_empty() && graph.audit().coverage == Coverage::Complete);
 
-        let audit = refused(capture(rig.buffer(KIB).address() + 4));
+        let freed = rig.buffer(KIB).address() + 4;
+        let audit = refused(capture(freed));
         assert_eq!((audit.findings[0].node, &*audit.findings[0].operation), (2, "a memset"));
         // SAFETY: the graphs above have their own copies.
         unsafe { sys::cuGraphDestroy(child) }.result().unwrap();

@@ -16,7 +16,8 @@ use crate::device::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult};
 ///
 /// The driver lends out a stream's dependency array only until the next call on that stream, which
 /// another thread may make at any moment. A probe that has waited for the stream has the same
-/// dependencies, and nobody else can reach it. It adds no node, but stays in the capture to its end.
+/// dependencies, and nobody else can reach it. It adds no node, but stays in the capture to its end,
+/// and the driver no longer insists that the nodes it has read be joined.
 #[derive(Clone, Copy)]
 pub(super) struct Probe {
     stream: RawStream,

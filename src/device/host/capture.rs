@@ -4,13 +4,16 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::thread::{self, ThreadId};
 
+use ahash::AHashSet;
 use parking_lot::Mutex;
 
 use super::refuse;
 use super::work::Work;
 use crate::device::backend::{CaptureId, CaptureStatus, RawStream};
 use crate::device::history::{History, Known, Node, Nodes};
-use crate::device::{CaptureMode, Contents, DeviceErrorKind as Kind, DeviceResult, StreamKey};
+use crate::device::{
+    CaptureMode, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, StreamKey,
+};
 
 thread_local! {
     /// Whose captures forbid this thread to make unsafe calls.
@@ -55,12 +58,14 @@ struct Capture {
     graph: Graph,
     /// The streams in the capture, and what each one's next node would depend on.
     frontiers: BTreeMap<StreamKey, Nodes>,
+    /// The frontiers that have been read. On a GPU that excuses them from being joined.
+    excused: AHashSet<Node>,
 }
 
 impl Capture {
-    fn history(&self, stream: StreamKey, known: Known<'_>) -> DeviceResult<History> {
+    fn history(&self, frontier: Nodes, known: Known<'_>) -> DeviceResult<History> {
         let dependencies = |node: Node| Ok(self.graph.nodes[node.0 as usize].1.clone());
-        History::walk(self.frontiers[&stream].clone(), known, dependencies)
+        History::walk(frontier, known, dependencies)
     }
 
     fn violate<T>(&mut self, call: &'static str, why: &'static str) -> DeviceResult<T> {
@@ -105,6 +110,7 @@ impl Captures {
             invalidated: false,
             graph: Graph::default(),
             frontiers: BTreeMap::from([(stream, Nodes::new())]),
+            excused: AHashSet::new(),
         });
         Ok(())
     }
@@ -124,8 +130,9 @@ impl Captures {
         if capture.invalidated {
             return invalidated(call);
         }
-        if capture.history(stream, &|_| false)?.new_nodes.len() < capture.graph.nodes.len() {
-            return refuse(call, Kind::CaptureUnjoined, "the capture has unjoined work");
+        let ends = capture.frontiers[&stream].iter().chain(&capture.excused).copied().collect();
+        if capture.history(ends, &|_| false)?.new_nodes.len() < capture.graph.nodes.len() {
+            return Err(DeviceError::unjoined());
         }
         Ok(capture.graph)
     }
@@ -169,7 +176,10 @@ impl Captures {
     }
 
     pub(super) fn history(&mut self, stream: StreamKey, known: Known<'_>) -> DeviceResult<History> {
-        self.active("capture_history", stream)?.history(stream, known)
+        let capture = self.active("capture_history", stream)?;
+        let frontier = capture.frontiers[&stream].clone();
+        capture.excused.extend(frontier.iter().copied());
+        capture.history(frontier, known)
     }
 
     pub(super) fn graph(&mut self, stream: StreamKey) -> DeviceResult<&Graph> {

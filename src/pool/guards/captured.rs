@@ -10,7 +10,7 @@ use rangemap::{RangeMap, RangeSet};
 use super::State;
 use crate::Result;
 use crate::device::{
-    CaptureId, CaptureStatus, Contents, DeviceResult, Stage, Stream, StreamKey, Word,
+    CaptureId, CaptureStatus, Contents, DeviceError, DeviceResult, Stage, Stream, StreamKey, Word,
 };
 use crate::pool::ancestry::Clock;
 use crate::pool::lane::{Lane, Slot};
@@ -81,8 +81,8 @@ impl Recording {
         }
     }
 
-    /// Joins the forks that were given a check after their last join. If the user has left work of their
-    /// own unjoined, this leaves it so, and the capture fails as it would with no checks.
+    /// Joins the forks that were given a check after their last join. It is an error if the user has left
+    /// work of their own unjoined, as it would be with no checks.
     fn join_forks(&mut self, origin: &Stream) -> Result<()> {
         let Some(checks) = self.checks.as_ref().filter(|checks| !checks.on_forks.is_empty()) else {
             return Ok(());
@@ -94,8 +94,8 @@ impl Recording {
             .filter_map(|&branch| self.branches.read(branch))
             .for_each(|behind| all.add(&behind));
         let ours = checks.on_forks.iter().filter(|check| !joined.includes(check)).count();
-        if ours == 0 || all.len() > joined.len() + ours {
-            return Ok(());
+        if all.len() > joined.len() + ours {
+            return Err(DeviceError::unjoined().into());
         }
         let forks = branches[1..].iter().filter_map(|&fork| self.branches.stream(fork));
         forks
