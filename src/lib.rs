@@ -39,7 +39,7 @@ pub use pool::{
 pub use report::{
     Audit, BlockInfo, Corruption, Coverage, Fault, FaultKind, Finding, Frame, GraphInfo, HeldPool,
     Hold, Holder, LeakReport, Origin, OutOfMemory, Overwritten, Pinned, Problem, Retained, Run,
-    Severity, Stray, Survivor,
+    Severity, Stray, Survivor, Upload,
 };
 
 pub use snapshot::trace;

@@ -96,6 +96,10 @@ pub(super) trait Backend: Any + Send + Sync {
         to: u64,
         from: *const [u8],
     ) -> DeviceResult<()>;
+    /// Queues work that carries `bytes` with it, if the device has such for so many, and says whether it has.
+    fn store(&self, _stream: RawStream, _to: u64, _bytes: &[u8]) -> DeviceResult<bool> {
+        Ok(false)
+    }
     /// Returns once the bytes have arrived.
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.

@@ -1,6 +1,7 @@
 //! Stream capture as the driver offers it, with no pool behind it.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -153,6 +154,20 @@ impl Stream {
     /// What this capturing stream has been ordered after, down to the nodes already `known`.
     pub(crate) fn history(&self, known: Known<'_>) -> DeviceResult<History> {
         self.device().backend().capture_history(self.raw(), known)
+    }
+
+    /// Captures a write of `bytes` to `to`. If the graph's copy of them is in host memory, says where.
+    pub(crate) fn store(&self, to: u64, bytes: &[u8]) -> DeviceResult<Option<Range<u64>>> {
+        let backend = self.device().backend();
+        if backend.store(self.raw(), to, bytes)? {
+            return Ok(None);
+        }
+        let copy: Arc<[u8]> = bytes.into();
+        self.retain_in_capture(Box::new(copy.clone()))?;
+        // SAFETY: the graph owns `copy`, and so it outlasts every launch.
+        unsafe { backend.copy_from_host(self.raw(), to, &*copy) }?;
+        let memory = copy.as_ptr_range();
+        Ok(Some(memory.start as u64..memory.end as u64))
     }
 
     /// Has the graph under capture own `value`, whose drop must make no driver call.

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use bytemuck::Pod;
+
 use super::{CaptureOptions, Claims, Graph, Outputs};
 use crate::device::{CaptureId, Contents, OwnCapture, Watch};
 use crate::pool::{Kind, Recorder};
-use crate::{Audit, Checks, Coverage, Error, Pool, Result, Severity, Stream};
+use crate::{Audit, Buffer, Checks, Coverage, Error, Pool, Result, Severity, Stream};
 
 /// A capture, or a warm-up, that is under way.
 pub struct Capture {
@@ -93,6 +95,17 @@ impl Capture {
         self.recorder.keep(owner, memory.start as u64..memory.end as u64);
     }
 
+    /// Captures a write of `values` to `buffer`, which must be as long. The graph has its own copy of them,
+    /// so they are a constant. In a warm-up this is [`Buffer::write`].
+    pub fn upload<T: Pod>(&self, buffer: &Buffer, values: &[T]) -> Result<()> {
+        buffer.check_len(size_of_val(values))?;
+        let (address, bytes) = (buffer.address_on(&self.stream)?, bytemuck::cast_slice(values));
+        match self.pool().allocator().capture_upload(&self.stream, address, bytes)? {
+            true => Ok(()),
+            false => buffer.write(&self.stream, values),
+        }
+    }
+
     /// Runs the leak check now, in constant time: every live block of the pool must be an output
     /// of an earlier graph, or have been claimed. A failure leaves the capture as it was.
     pub fn check(&self) -> Result<()> {
@@ -159,8 +172,9 @@ impl Pool {
                 "the captured graph is empty: was its work sent to another stream?"
             );
         }
+        let constants = capture.recorder.take_constants();
         let replayer = capture.recorder.into_replayer(graph, options.transient == Some(true));
-        Ok((Graph { replayer, audit }, outputs))
+        Ok((Graph { replayer, audit, constants }, outputs))
     }
 
     /// Runs `body` for real, with what it allocates on `stream` taken from this pool.

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use crate::pool::Replayer;
-use crate::{Audit, Buffer, Pinned, Pool, Result, Stream};
+use crate::pool::{Constant, Replayer};
+use crate::{Audit, Buffer, Pinned, Pool, Result, Stream, Upload};
 
 /// A CUDA graph, and its hold on the memory that it uses. It keeps none of its outputs alive.
 ///
@@ -11,6 +11,7 @@ use crate::{Audit, Buffer, Pinned, Pool, Result, Stream};
 pub struct Graph {
     pub(super) replayer: Replayer,
     pub(super) audit: Audit,
+    pub(super) constants: Vec<Constant>,
 }
 
 impl Graph {
@@ -36,6 +37,11 @@ impl Graph {
     /// Whether the block of `buffer` is among the graph's [`pins`](Self::pins).
     pub fn is_pinning(&self, buffer: &Buffer) -> bool {
         self.replayer.is_pinning(buffer)
+    }
+
+    /// The host data that was uploaded during the capture, in order. Each replay writes the same values.
+    pub fn uploads(&self) -> Vec<Upload> {
+        self.constants.iter().map(Constant::describe).collect()
     }
 
     /// What reports call this graph.

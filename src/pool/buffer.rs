@@ -182,7 +182,7 @@ impl Buffer {
         self.address..self.address + self.len as u64
     }
 
-    fn check_len(&self, other: usize) -> Result<()> {
+    pub(crate) fn check_len(&self, other: usize) -> Result<()> {
         if other == self.len {
             Ok(())
         } else {

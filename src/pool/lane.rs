@@ -14,6 +14,7 @@ use super::branches::BranchSet;
 use super::core::Core;
 use super::guards::{GUARD, Watch};
 use super::ledger::{Account, Ledger};
+use super::loans::Loans;
 use super::overwrites::Writer;
 use super::reclaim::Tenure;
 use super::records::Graphs;
@@ -56,6 +57,7 @@ pub(super) struct Lane {
     pub blocks: Blocks,
     /// The live blocks of the address layer.
     pub addresses: AHashMap<u64, Slot>,
+    pub loans: Loans,
     /// Freed blocks that other streams may still be using.
     pub waiting: Waitlist<Slot>,
     /// Freed blocks that only the home stream may still be using, and whose guards are yet to be checked.
@@ -98,7 +100,7 @@ pub(super) struct Block {
     pub owners: u64,
     /// How many graphs point into it from outside its pool.
     pub pins: u32,
-    /// It is owned through its address, not by a `Buffer`.
+    /// One of its owners is the address that it was allocated as.
     pub raw: bool,
     /// It is an output that has handles, but no longer its bytes: its node is a placeholder.
     pub transient: bool,
@@ -335,6 +337,7 @@ impl Lane {
             arenas: [Arena::new(backing), Arena::new(backing)],
             blocks: Blocks(Default::default()),
             addresses: AHashMap::new(),
+            loans: Loans::default(),
             waiting: Waitlist::new(),
             unchecked: Vec::new(),
             account: Account::open(ledger, core.ledger.clone()),

@@ -15,10 +15,10 @@
 //! # Ok::<(), graphpool::Error>(())
 //! ```
 
-use super::directory;
 use super::free::disown;
 use super::lane::{LaneGuard, LaneRef, Request, Slot};
-use crate::{AddressProblem, Allocator, Error, Result, Stream};
+use super::{directory, loans};
+use crate::{AddressProblem, Allocator, Buffer, Error, Result, Stream};
 
 /// Like [`Allocator::allocate`], but the block lives until its address is given to [`free`].
 #[inline]
@@ -50,6 +50,43 @@ pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
     Ok(())
 }
 
+/// A [`Buffer`] that shares the block at `address`, which still has to be freed. Once it has been, this is
+/// like any other buffer: it can be a transient output, or a tree's input.
+pub fn share(address: u64) -> Result<Buffer> {
+    if address == 0 {
+        return Ok(Buffer::new(None, 0));
+    }
+    let (mut lane, slot) = find(address)?;
+    let end = lane.loans.at(address).map_or(address + lane.blocks[slot].requested, |(_, end)| end);
+    lane.blocks[slot].owners += 1;
+    Ok(Buffer::new(Some((lane.block_ref(slot), address)), (end - address) as usize))
+}
+
+/// The address of `buffer` as one more owner of it, which is to be given to [`free`] like any other.
+///
+/// This counts as a use on `stream`, and is checked as [`Buffer::address_on`] is. Later uses of the address
+/// are not: it stays mapped, but a replay can overwrite it.
+pub fn lend(buffer: &Buffer, stream: &Stream) -> Result<u64> {
+    let address = buffer.address_on(stream)?;
+    let Some((lane, slot)) = buffer
+        .block
+        .filter(|_| !buffer.is_empty())
+        .and_then(|block| Some((block.lane.lock()?, block.slot)))
+    else {
+        return Ok(0);
+    };
+    loans::begin(lane, slot, buffer.span());
+    Ok(address)
+}
+
+/// The device of the pool that `address` lies in.
+#[cfg(feature = "hook")]
+pub(crate) fn device_at(address: u64) -> Option<crate::Device> {
+    let recent = directory::recent_lane_at(address).and_then(|lane| find_in(lane, address));
+    let lane = recent.map(|(lane, _)| lane).or_else(|| directory::lane_at(address)?.lock());
+    lane.map(|lane| lane.core.device.clone())
+}
+
 #[inline]
 fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
     if address != 0 {
@@ -58,7 +95,12 @@ fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
             lane.core.device.check_stream(stream)?;
             lane.note_use(slot, stream);
         }
+        if lane.loans.at(address).is_some() {
+            loans::end(lane, address);
+            return Ok(());
+        }
         lane.addresses.remove(&address);
+        lane.blocks[slot].raw = false;
         disown(lane, slot);
     }
     Ok(())
@@ -73,8 +115,9 @@ fn find(address: u64) -> Result<(LaneGuard, Slot)> {
 #[inline]
 fn find_in(lane: LaneRef, address: u64) -> Option<(LaneGuard, Slot)> {
     let lane = lane.lock()?;
-    let slot = *lane.addresses.get(&address)?;
-    lane.blocks[slot].raw.then_some((lane, slot))
+    let lent = lane.loans.at(address).map(|(slot, _)| slot);
+    let slot = lent.or_else(|| lane.addresses.get(&address).copied())?;
+    Some((lane, slot))
 }
 
 #[cold]

@@ -16,6 +16,7 @@ use super::records::{Lease, Record};
 use super::routes::{Reason, Route, Target};
 use super::{Pool, Replayer, reclaim};
 use crate::device::{CaptureId, Patience, RawGraph, Stream};
+use crate::heap::ALIGN;
 use crate::history::Stack;
 use crate::{Checks, Error, Result};
 
@@ -61,6 +62,10 @@ impl Recorder {
         let mut order = (kind == Kind::WarmUp).then(|| pool.0.order.lock());
         let mut lane = pool.lane();
         lane.refuse_recording()?;
+        let mut branches = Branches::new(stream);
+        lane.loans.spans().for_each(|span| {
+            branches.keep_off(span.start / ALIGN * ALIGN..span.end.next_multiple_of(ALIGN))
+        });
         let graphs = lane.graphs_mut();
         if let Some(last_end) = &mut order {
             graphs.wait_for_users(stream, last_end)?;
@@ -83,9 +88,10 @@ impl Recorder {
             writes: RangeSet::new(),
             inputs: Inputs::new(),
             freed_outputs: Vec::new(),
-            branches: Branches::new(stream),
+            branches,
             kept: Vec::new(),
             owned_host: RangeSet::new(),
+            constants: Vec::new(),
             checks: None,
             audited: false,
             stack,

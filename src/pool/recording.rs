@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use super::Kind;
 use super::branches::Branches;
 use super::guards::OwnChecks;
 use super::lane::{BlockId, Lane, Request, Slot};
 use super::order::Inputs;
 use super::overwrites::{Provenance, Writer};
+use super::{Constant, Kind};
 use crate::device::{Stream, StreamKey};
 use crate::history::Stack;
 use crate::report::Run;
@@ -37,6 +37,7 @@ pub(super) struct Recording {
     /// What the user has asked its graph to keep, and the host memory among that.
     pub kept: Vec<Box<dyn Send>>,
     pub owned_host: RangeSet<u64>,
+    pub constants: Vec<Constant>,
     /// Present at the full level.
     pub checks: Option<OwnChecks>,
     /// The audit has read every node.

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{BlockInfo, Bytes, Quoted, agree, list};
+use super::{BlockInfo, Bytes, Frame, Quoted, agree, list};
 
 /// What a graph's nodes were found to point at that they should not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -106,6 +106,25 @@ pub struct Pinned {
     pub pool: String,
     /// Its owners have all gone, so only graphs are keeping it.
     pub dropped: bool,
+}
+
+/// Host data that was uploaded during a capture. The graph has a copy, and writes that at every replay.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Upload {
+    /// Where it is written.
+    pub address: u64,
+    /// Its size.
+    pub bytes: u64,
+    /// The calls that led to it, innermost first, unless the capture took no stacks.
+    pub stack: Vec<Frame>,
+}
+
+impl fmt::Display for Upload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} to {:#x}", Bytes(self.bytes), self.address)?;
+        Frame::of_user(&self.stack).map_or(Ok(()), |frame| write!(f, ", uploaded in {frame}"))
+    }
 }
 
 impl Audit {

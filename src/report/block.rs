@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::panic::Location;
+use std::path::Path;
 
 use super::Bytes;
 
@@ -32,17 +33,46 @@ pub struct Frame {
     pub line: Option<u32>,
 }
 
+impl BlockInfo {
+    /// The file and the line of the code that asked for it. That is its [`site`](Self::site), unless it came
+    /// through the hook: then it is the first place in its stack that is not in cudarc or candle.
+    pub fn place(&self) -> (&str, u32) {
+        let is_ours = file!()
+            .strip_suffix("report/block.rs")
+            .is_some_and(|ours| self.site.file().starts_with(ours));
+        let user = Frame::of_user(&self.stack).filter(|_| is_ours);
+        user.and_then(|frame| Some((frame.path()?, frame.line?)))
+            .unwrap_or((self.site.file(), self.site.line()))
+    }
+}
+
+impl Frame {
+    /// The innermost frame that is not a framework's.
+    pub(super) fn of_user(stack: &[Self]) -> Option<&Self> {
+        stack.iter().find(|frame| {
+            let function = frame.function.trim_start_matches(['<', '&']);
+            // An inlined function may have a bare name, so its file has to speak for it.
+            let in_file = |folder| frame.file.as_ref().is_some_and(|file| file.contains(folder));
+            !["cudarc::", "candle_core::", "candle_nn::", "graphpool_", "cuMem"]
+                .iter()
+                .any(|name| function.starts_with(name))
+                && !function.contains(" as candle_core::")
+                && !["/cudarc-", "/candle-core", "/candle-nn"].into_iter().any(in_file)
+        })
+    }
+
+    /// Its file, relative to the current folder if it is in there.
+    fn path(&self) -> Option<&str> {
+        let (file, here) = (self.file.as_deref()?, std::env::current_dir().unwrap_or_default());
+        Some(Path::new(file).strip_prefix(here).ok().and_then(Path::to_str).unwrap_or(file))
+    }
+}
+
 impl fmt::Display for BlockInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, bytes, site, stack } = self;
-        write!(
-            f,
-            "{} at {address:#x}, allocated at {}:{}",
-            Bytes(*bytes),
-            site.file(),
-            site.line()
-        )?;
-        write_stack(f, stack)
+        let (file, line) = self.place();
+        write!(f, "{} at {:#x}, allocated at {file}:{line}", Bytes(self.bytes), self.address)?;
+        write_stack(f, &self.stack)
     }
 }
 
@@ -53,9 +83,6 @@ pub(super) fn write_stack(f: &mut fmt::Formatter<'_>, stack: &[Frame]) -> fmt::R
 impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.function)?;
-        let (Some(file), Some(line)) = (&self.file, self.line) else { return Ok(()) };
-        let here = std::env::current_dir().unwrap_or_default();
-        let file = std::path::Path::new(file);
-        write!(f, " ({}:{line})", file.strip_prefix(here).unwrap_or(file).display())
+        self.path().zip(self.line).map_or(Ok(()), |(file, line)| write!(f, " ({file}:{line})"))
     }
 }

@@ -10,7 +10,7 @@ mod retained;
 
 use std::fmt;
 
-pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity};
+pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity, Upload};
 pub use block::{BlockInfo, Frame};
 pub use corruption::{Corruption, Fault, FaultKind};
 pub use leak::{LeakReport, Stray};

@@ -99,7 +99,7 @@ impl fmt::Display for Retained {
         // A model's weights are hundreds of blocks with one story.
         let mut groups = AHashMap::<_, Vec<_>>::new();
         for survivor @ Survivor { block, pool, holds } in &self.survivors {
-            groups.entry((block.site, pool, holds)).or_default().push(survivor);
+            groups.entry((block.place(), pool, holds)).or_default().push(survivor);
         }
         let mut groups: Vec<_> = groups.into_values().map(Group).collect();
         groups.sort_by_key(|group| (Reverse(group.bytes()), group.0[0].block.address));
@@ -124,11 +124,12 @@ impl Group<'_> {
 
 impl fmt::Display for Group<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Survivor { block: BlockInfo { site, stack, .. }, pool, holds } = self.0[0];
+        let Survivor { block, pool, holds } = self.0[0];
         let (bytes, count) = (Bytes(self.bytes()), self.0.len());
         write!(f, "{bytes} in {count} {} of pool {pool:?}", agree(count, "block", "blocks"))?;
-        write!(f, ", allocated at {}:{}", site.file(), site.line())?;
-        write_stack(f, stack)?;
+        let (file, line) = block.place();
+        write!(f, ", allocated at {file}:{line}")?;
+        write_stack(f, &block.stack)?;
         holds.iter().try_for_each(|hold| write!(f, "\n    {hold}"))
     }
 }
@@ -158,7 +159,7 @@ impl fmt::Display for Hold {
 impl fmt::Display for GraphInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "graph {} of pool {:?}", Quoted(&self.name), self.pool)?;
-        self.stack.first().map_or(Ok(()), |frame| write!(f, ", captured in {frame}"))
+        Frame::of_user(&self.stack).map_or(Ok(()), |frame| write!(f, ", captured in {frame}"))
     }
 }
 

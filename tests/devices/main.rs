@@ -25,6 +25,7 @@ mod leak_scopes;
 mod leaks;
 mod lifetimes;
 mod limits;
+mod loans;
 mod model;
 mod outputs;
 mod rig;
@@ -55,6 +56,7 @@ const ON_BOTH: &[&[Test]] = &[
     leaks::TESTS,
     lifetimes::TESTS,
     limits::TESTS,
+    loans::TESTS,
     model::TESTS,
     outputs::TESTS,
     sharing::TESTS,

@@ -44,7 +44,7 @@ impl Cuda {
             device,
             context: context as u64,
             probes: Mutex::default(),
-            gather: OnceLock::new(),
+            copy_kernels: OnceLock::new(),
             check_kernel: OnceLock::new(),
         };
         Ok((cuda, properties))

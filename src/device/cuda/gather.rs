@@ -10,10 +10,14 @@ const BATCH: usize = 32;
 /// A longer copy is worth a call of its own.
 const MAX_LEN: usize = 1 << 20;
 
+/// The longest upload that travels as a kernel's parameter.
+const MAX_STORE: usize = 512;
+
 impl Cuda {
     /// Queues `transfers` in any order. The context must be current.
     pub(super) fn copy_all(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()> {
-        let kernel = if transfers.len() > 1 { self.gather_kernel() } else { None };
+        let kernel =
+            if transfers.len() > 1 { self.copy_kernels().map(|[gather, _]| gather) } else { None };
         for batch in transfers.chunks(BATCH) {
             let (mut rows, mut count, mut longest) = ([[0; 3]; BATCH], 0, 0);
             for Transfer { to, from } in batch {
@@ -37,11 +41,32 @@ impl Cuda {
         Ok(())
     }
 
+    /// Queues a kernel that writes `bytes`, if they are few enough. The context must be current.
+    pub(super) fn store_few(
+        &self,
+        stream: RawStream,
+        mut to: u64,
+        bytes: &[u8],
+    ) -> DeviceResult<bool> {
+        let (Some([_, store]), ..=MAX_STORE) = (self.copy_kernels(), bytes.len()) else {
+            return Ok(false);
+        };
+        let (mut count, mut padded) = (bytes.len() as u64, [0u8; MAX_STORE]);
+        padded[..bytes.len()].copy_from_slice(bytes);
+        let parameters =
+            &mut [(&raw mut to).cast(), (&raw mut count).cast(), padded.as_mut_ptr().cast()];
+        // SAFETY: those are the kernel's parameters.
+        unsafe { super::launch(stream, store, [1, 1], parameters) }.map(|()| true)
+    }
+
     /// `None` if the driver is too old for the PTX.
-    fn gather_kernel(&self) -> Option<RawKernel> {
-        *self.gather.get_or_init(|| {
+    fn copy_kernels(&self) -> Option<[RawKernel; 2]> {
+        *self.copy_kernels.get_or_init(|| {
             let _relaxed = Relaxed::enter(self).ok()?;
-            self.load_kernel(include_str!("../../../cuda/gather.ptx"), "gather", |_, _| Ok(())).ok()
+            let load = |name| {
+                self.load_kernel(include_str!("../../../cuda/gather.ptx"), name, |_, _| Ok(())).ok()
+            };
+            Some([load("gather")?, load("store")?])
         })
     }
 }

@@ -51,6 +51,8 @@ pub(super) struct KernelNode {
 /// for says nothing about the driver, so we look them up by their versioned names.
 pub(super) struct Library {
     pub capture_info: CaptureInfo,
+    /// `cuMemcpyHtoDAsync`. Called by its name, it would lead to the hook.
+    pub upload: unsafe extern "C" fn(u64, *const c_void, usize, CUstream) -> CUresult,
     /// Absent before CUDA 12.3.
     pub edges: Option<EdgeCalls>,
     /// Absent before CUDA 12.0.
@@ -87,7 +89,7 @@ impl Library {
             .map_err(|_| failed(DeviceErrorKind::NoGpu, "libcuda.so.1 was not found"))?;
         // SAFETY: each type is the signature that cuda.h gives that name, and the pointers are
         // stored beside the library that they point into.
-        let (capture_info, edges, kernel_node, signatures) = unsafe {
+        let (required, edges, kernel_node, signatures) = unsafe {
             let signature = |name: &str, parameter: &str| {
                 Some(SignatureCalls {
                     name: *library.get(name).ok()?,
@@ -106,17 +108,19 @@ impl Library {
                 })
             };
             (
-                library.get::<CaptureInfo>("cuStreamGetCaptureInfo_v2").map(|call| *call),
+                library
+                    .get("cuStreamGetCaptureInfo_v2")
+                    .and_then(|info| Ok((*info, *library.get("cuMemcpyHtoDAsync_v2")?))),
                 edges(),
                 library.get("cuGraphKernelNodeGetParams_v2").ok().map(|call| *call),
                 signatures.map(Into::into),
             )
         };
-        let capture_info = capture_info
+        let (capture_info, upload) = required
             .map_err(|_| failed(DeviceErrorKind::Unsupported, "it is older than CUDA 11.4"))?;
         // SAFETY: takes no pointers.
         check("cuInit", unsafe { sys::cuInit(0) })?;
-        Ok(Self { capture_info, edges, kernel_node, signatures, _loaded: library })
+        Ok(Self { capture_info, upload, edges, kernel_node, signatures, _loaded: library })
     }
 }
 

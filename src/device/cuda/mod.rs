@@ -46,7 +46,7 @@ pub(super) struct Cuda {
     device: sys::CUdevice,
     context: u64,
     probes: Mutex<Vec<capture::Probe>>,
-    gather: OnceLock<Option<RawKernel>>,
+    copy_kernels: OnceLock<Option<[RawKernel; 2]>>,
     check_kernel: OnceLock<RawKernel>,
 }
 
@@ -169,7 +169,14 @@ impl Backend for Cuda {
     ) -> DeviceResult<()> {
         let _context = self.enter()?;
         // SAFETY: the handle is live, and the caller vouches for `from`.
-        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, from.cast(), from.len(), stream.cuda())) }
+        check("cuMemcpyHtoDAsync", unsafe {
+            (self.library.upload)(to, from.cast(), from.len(), stream.cuda())
+        })
+    }
+
+    fn store(&self, stream: RawStream, to: u64, bytes: &[u8]) -> DeviceResult<bool> {
+        let _context = self.enter()?;
+        self.store_few(stream, to, bytes)
     }
 
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()> {

@@ -9,6 +9,7 @@ use crate::{Buffer, Error, Result};
 
 /// What to do with a call that no graph admits.
 enum Decision {
+    FirstRun,
     WarmUp,
     /// With the parent, and why its other graphs for the key will not do.
     Record(Option<NodeId>, Option<Mismatch>),
@@ -66,6 +67,12 @@ impl Tree {
 
         let (results, newest) = match decision {
             Decision::Refuse(mismatch) => return Err(self.refusal(&call, mismatch)),
+            Decision::FirstRun => {
+                let (key, results) = (call.key, self.run_outside(call, body)?);
+                self.keys[key].primed = true;
+                self.stats.uncaptured_for_first_run += 1;
+                return Ok(results);
+            }
             Decision::Uncaptured(why) => return self.run_uncaptured(why, call, body),
             Decision::Record(..) if !self.make_room() => {
                 return self.run_uncaptured(Fallback::Budget, call, body);
@@ -128,6 +135,7 @@ impl Tree {
             (&self.keys[call.key], branch.map_or(0, |branch| branch.recordings));
         Err(match parent {
             _ if self.frozen => Decision::Refuse(nearest),
+            _ if !key.primed => Decision::FirstRun,
             _ if key.too_large_from.is_some_and(|bytes| call.bytes() >= bytes) => {
                 Decision::Uncaptured(Fallback::Budget)
             }
@@ -160,7 +168,6 @@ impl Tree {
         self.path.position = Position::After(id);
     }
 
-    /// Runs the closure outside the pool, which leaves the path as it is.
     fn run_uncaptured(
         &mut self,
         why: Fallback,
@@ -172,11 +179,18 @@ impl Tree {
             key.warned |= bit;
             tracing::warn!(key = &*key.name, "the call runs uncaptured: {}", why.explanation());
         }
+        self.run_outside(call, body).inspect(|_| *why.counter(&mut self.stats) += 1)
+    }
+
+    /// Runs the closure outside the pool, which leaves the path as it is.
+    fn run_outside(
+        &self,
+        call: Call<'_>,
+        body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
+    ) -> Result<Vec<Buffer>> {
         call.use_inputs()?;
         self.pool.order_after_last_run(call.stream)?;
-        let results = body(call.into_arguments())?;
-        *why.counter(&mut self.stats) += 1;
-        Ok(results)
+        body(call.into_arguments())
     }
 
     fn refusal(&self, call: &Call<'_>, mismatch: Option<Mismatch>) -> Error {

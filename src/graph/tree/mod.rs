@@ -84,6 +84,8 @@ struct Tree {
 
 struct Key {
     name: Box<str>,
+    /// It has run outside the pool, or need not.
+    primed: bool,
     warm: bool,
     /// The least total size of inputs with which its graph was over the budget by itself.
     too_large_from: Option<usize>,
@@ -140,6 +142,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
             None => {
                 keys.push(Key {
                     name: format!("{key:?}").into(),
+                    primed: !self.tree.options.first_run_outside,
                     warm: false,
                     too_large_from: None,
                     warned: 0,

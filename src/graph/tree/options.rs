@@ -11,6 +11,7 @@ pub struct TreeOptions {
     pub(super) max_path: usize,
     pub(super) stacks: bool,
     pub(super) lenient: bool,
+    pub(super) first_run_outside: bool,
 }
 
 impl Default for TreeOptions {
@@ -23,6 +24,7 @@ impl Default for TreeOptions {
             max_path: 256,
             stacks: true,
             lenient: false,
+            first_run_outside: false,
         }
     }
 }
@@ -65,6 +67,12 @@ impl TreeOptions {
     pub fn lenient(self, lenient: bool) -> Self {
         Self { lenient, ..self }
     }
+
+    /// Whether the first call with each key runs outside the pool, before the one that warms up; it does
+    /// not by default. This is for a framework that makes caches on first use, which would be leaks.
+    pub fn first_run_outside(self, first_run_outside: bool) -> Self {
+        Self { first_run_outside, ..self }
+    }
 }
 
 /// What a [`GraphTree`](crate::GraphTree) holds, and how often it has done each thing and why.
@@ -103,6 +111,8 @@ pub struct TreeStats {
     pub uncaptured_for_path: u64,
     /// Calls that ran uncaptured because no eviction could make room.
     pub uncaptured_for_budget: u64,
+    /// Calls that ran uncaptured because of [`TreeOptions::first_run_outside`].
+    pub uncaptured_for_first_run: u64,
 }
 
 /// Why a call runs uncaptured.
