@@ -13,7 +13,6 @@ use crate::{Audit, Buffer, Checks, Coverage, Error, Pool, Result, Severity, Stre
 pub struct Capture {
     pub(super) recorder: Recorder,
     stream: Stream,
-    lenient: bool,
 }
 
 impl Capture {
@@ -23,11 +22,10 @@ impl Capture {
         kind: Kind,
         options: &CaptureOptions,
     ) -> Result<Self> {
-        Ok(Self {
-            recorder: Recorder::open(pool, stream, kind, options.name.as_deref(), options.stacks)?,
-            stream: stream.clone(),
-            lenient: options.lenient,
-        })
+        let mut recorder =
+            Recorder::open(pool, stream, kind, options.name.as_deref(), options.stacks)?;
+        recorder.lenient = options.lenient;
+        Ok(Self { recorder, stream: stream.clone() })
     }
 
     /// Starts routing. For a capture that is to be audited, returns where its contents will be.
@@ -46,7 +44,7 @@ impl Capture {
         let audit = self.recorder.audit(contents);
         self.claim(outputs);
         self.check()?;
-        if audit.severity() == Some(Severity::Error) && !self.lenient {
+        if audit.severity() == Some(Severity::Error) && !self.recorder.lenient {
             return Err(Error::Audit(Box::new(audit)));
         }
         let is_expected =
@@ -81,8 +79,8 @@ impl Capture {
     /// Has the graph own `owner`, for what the audit cannot see: a buffer that is reached through a pointer
     /// in device memory, a kernel's module, a communicator.
     ///
-    /// Once the graph has gone and its last replay has finished, the next [`trim`](crate::Allocator::trim)
-    /// drops it, if nothing has before.
+    /// Once the graph has gone and its last replay has finished, the next [`trim`](crate::Allocator::trim) of
+    /// any allocator on the device drops it, if nothing has before.
     pub fn keep(&self, owner: impl Send + 'static) {
         self.recorder.keep(Box::new(owner), 0..0);
     }

@@ -46,8 +46,8 @@ impl CaptureOptions {
         Self { transient: Some(transient), ..self }
     }
 
-    /// Whether the audit's errors are only logged, as its warnings are. This is for a kernel that is
-    /// given a dangling pointer and is known not to use it.
+    /// For a kernel that is given a pointer and is known not to use it. The audit's errors are then only
+    /// logged, and a replay checks only the earlier outputs that were given to `address_on`.
     pub fn lenient(self, lenient: bool) -> Self {
         Self { lenient, ..self }
     }

@@ -122,6 +122,7 @@ impl Core {
                 return Ok(taken);
             }
             lane.lock().inspect(|lane| lane.account.update(|stats| stats.retries += 1));
+            lane.lock().iter_mut().for_each(|lane| lane.end_quarantine());
             reclaim::trim_orphans(&self.device);
             self.reclaim(Goal::All, Some(lane))?;
             if let Some(taken) = self.grow_until_taken(lane, order)? {

@@ -15,7 +15,7 @@ use ahash::AHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::lane::{Lane, LaneRef, Slot};
-use super::routes::Reason;
+use super::routes::{Reason, Route};
 use super::seen::{Seen, Symbols};
 use super::{Recorder, directory, guards};
 use crate::device::{Contents, Operation, Residence, Word};
@@ -140,8 +140,8 @@ impl Recorder {
             return;
         }
         let all = lane.targets(&words);
-        for (index, (&word, targets)) in words.iter().zip(&all).enumerate() {
-            let (sure, mut is_alive) = (word.certain && targets.len() == 1, false);
+        for (&word, targets) in words.iter().zip(&all) {
+            let (sure, mut is_alive) = (word.certain && targets.len() == 1 && !self.lenient, false);
             for &slot in targets {
                 is_alive |= if is_own {
                     lane.note_audited_input(slot, sure)
@@ -153,12 +153,7 @@ impl Recorder {
                 continue;
             }
             // A kernel may be given the end of a range that it uses, which is also the next block's start.
-            let before = index.checked_sub(1).into_iter().flat_map(|before| &all[before]);
-            let may_be_end =
-                before.into_iter().any(|&slot| lane.blocks[slot].span().end == word.value)
-                    || lane
-                        .recording()
-                        .is_some_and(|open| is_own && open.footprint.contains(&(word.value - 1)));
+            let may_be_end = self.uses_up_to(lane, word.value);
             let block = lane.blocks.last_at(word.value);
             let severity = match block {
                 Some(block) if may_be_end && block.address == word.value && word.certain => {
@@ -174,16 +169,29 @@ impl Recorder {
         }
     }
 
+    /// Whether a block of `lane` that the graph is known to use ends at `end`.
+    fn uses_up_to(&self, lane: &Lane, end: u64) -> bool {
+        if lane.this == self.pool.0.lane {
+            return lane.recording().is_some_and(|open| open.footprint.contains(&(end - 1)));
+        }
+        let mut before = lane.blocks.all().filter(|(_, block)| block.span().end == end);
+        before.any(|(slot, _)| self.with_route(|route| route.has_pinned(lane.block_ref(slot))))
+    }
+
     /// Pins an outside block, and says whether it was alive during the capture. If not, its bytes are there
     /// only because another graph happens to pin them.
     fn pin(&self, lane: &mut Lane, slot: Slot, sure: bool) -> bool {
-        let (this, block, routes) =
-            (lane.block_ref(slot), &mut lane.blocks[slot], lane.core.routes.all());
-        routes.iter().find(|route| route.is(self.pool.0.lane, self.graph)).is_some_and(|route| {
+        let (this, block) = (lane.block_ref(slot), &mut lane.blocks[slot]);
+        self.with_route(|route| {
             let was_alive = block.owners > 0 || block.transient || route.has_pinned(this);
             route.pin(this, block, if sure { Reason::Used } else { Reason::Possible });
             was_alive
         })
+    }
+
+    fn with_route(&self, action: impl FnOnce(&Route) -> bool) -> bool {
+        let routes = self.pool.allocator().core().routes.all();
+        routes.iter().find(|route| route.is(self.pool.0.lane, self.graph)).is_some_and(action)
     }
 }
 

@@ -108,7 +108,7 @@ pub(super) struct Block {
     pub checked: bool,
     /// Its span has room for guard bytes.
     pub guarded: bool,
-    /// At least the number of any capture that was open when it was allocated, and below any later one's.
+    /// Below the number of each open capture that [may use](super::routes::Route::may_use) it.
     pub epoch: u64,
     /// The one run whose result it is, or 0 if that is its graph's latest or there is no graph.
     pub run: u64,

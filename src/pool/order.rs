@@ -11,7 +11,7 @@ use super::overwrites::{Provenance, Writer};
 use super::records::{Graphs, Lease};
 use super::routes::Reason;
 use super::seen::{Seen, Symbols};
-use super::{Buffer, Pool, WeakBuffer};
+use super::{Buffer, Pool, WeakBuffer, guards};
 use crate::device::{BoundStream, Fence, RawGraph, Stream, Transfer};
 use crate::report::Pinned;
 use crate::{Error, Result};
@@ -27,6 +27,8 @@ pub(crate) struct Replayer {
     /// The outputs of other pools that it reads, which it has pinned.
     foreign_inputs: Vec<BlockRef>,
     pins: Vec<BlockRef>,
+    /// When each of those that is guarded has had its poison.
+    poisoned: Vec<Arc<Fence>>,
     /// Those of `pins` that had an owner when the capture ended.
     owned: Vec<WeakBuffer>,
     /// Dropped before the pool, which may be the last thing to hold the allocator.
@@ -51,7 +53,21 @@ impl Replayer {
         let pins: Vec<_> = pins.iter().map(|&(block, _)| block).collect();
         let owned =
             pins.iter().copied().filter_map(WeakBuffer::of).filter(WeakBuffer::is_alive).collect();
-        Self { raw, writer, inputs, foreign_inputs, pins, owned, _lease: lease, pool: pool.clone() }
+        let poisoned = pins
+            .iter()
+            .filter_map(|pin| pin.lane.lock()?.blocks[pin.slot].poisoned().cloned())
+            .collect();
+        Self {
+            raw,
+            writer,
+            inputs,
+            foreign_inputs,
+            pins,
+            poisoned,
+            owned,
+            _lease: lease,
+            pool: pool.clone(),
+        }
     }
 
     /// Launches the graph after all work that uses the bytes it will overwrite.
@@ -67,6 +83,7 @@ impl Replayer {
         self.pool.allocator().device().check_stream(stream)?;
         stream.refuse_capture("replay a graph")?;
         self.pool.allocator().core().guards.poll()?;
+        self.poisoned.iter().try_for_each(|poisoned| guards::wait_for_poison(stream, poisoned))?;
         let reader = Some(&*self.writer.name);
         for input in &self.foreign_inputs {
             input

@@ -98,7 +98,25 @@ impl Core {
 /// Allocators that were dropped while blocks, or graphs that we do not own, still held memory.
 static ORPHANS: Mutex<Vec<Arc<Core>>> = Mutex::new(Vec::new());
 
+/// Pools whose graphs have kept a user's value. That may hold the allocator's last handle, which leaves
+/// nobody to trim it.
+static KEEPERS: Mutex<Vec<LaneRef>> = Mutex::new(Vec::new());
+
+pub(super) fn note_keeper(lane: LaneRef) {
+    let mut keepers = KEEPERS.lock();
+    keepers.retain(|&other| other != lane && other.lock().is_some());
+    keepers.push(lane);
+}
+
+/// Lets go of what nobody may be left to ask for.
 pub(super) fn trim_orphans(device: &Device) {
+    let keepers = KEEPERS.lock().clone();
+    for lane in keepers
+        .into_iter()
+        .filter(|lane| lane.lock().is_some_and(|lane| lane.core.device == *device))
+    {
+        _ = retire_graphs(lane, Patience::Endless);
+    }
     let orphans: Vec<_> =
         ORPHANS.lock().iter().filter(|core| core.device == *device).cloned().collect();
     for core in orphans {

@@ -38,6 +38,8 @@ pub(crate) struct Recorder {
     pub(super) graph: u64,
     checks: Checks,
     stacks: bool,
+    /// It may be given pointers that it does not use.
+    pub(crate) lenient: bool,
     lease: Arc<Lease>,
 }
 
@@ -96,7 +98,15 @@ impl Recorder {
             audited: false,
             stack,
         });
-        Ok(Self { pool: pool.clone(), writer, graph, checks, stacks, lease: Arc::new(lease) })
+        Ok(Self {
+            pool: pool.clone(),
+            writer,
+            graph,
+            checks,
+            stacks,
+            lenient: false,
+            lease: Arc::new(lease),
+        })
     }
 
     /// Sends the allocations on `stream` to the pool, and unless this is a warm-up, those of the whole
@@ -122,6 +132,7 @@ impl Recorder {
 
     /// Has the graph own `owner`, and with it the `host` memory.
     pub(crate) fn keep(&self, owner: Box<dyn Send>, host: Range<u64>) {
+        reclaim::note_keeper(self.pool.0.lane);
         self.with(|recording| {
             recording.kept.push(owner);
             recording.owned_host.extend(Some(host).filter(|host| !host.is_empty()));

@@ -71,8 +71,8 @@ impl Route {
         self.pins.lock().contains_key(&block)
     }
 
-    /// Whether `block` was allocated before this opened.
-    pub(super) fn is_newer_than(&self, block: &Block) -> bool {
+    /// Whether `block` was allocated before this opened, or by a thread that was capturing.
+    pub(super) fn may_use(&self, block: &Block) -> bool {
         block.epoch < self.number
     }
 
@@ -117,8 +117,15 @@ impl Routes {
         self.count.load(Ordering::Acquire) > 0
     }
 
+    /// The epoch of a block that this thread is allocating now.
     pub(super) fn epoch(&self) -> u64 {
-        self.epoch.load(Ordering::Acquire)
+        let is_mine =
+            |route: &Route| route.capture.is_some() && route.thread == StreamKey::of_this_thread();
+        if self.any() && self.all().iter().any(is_mine) {
+            0
+        } else {
+            self.epoch.load(Ordering::Acquire)
+        }
     }
 
     pub(super) fn all(&self) -> RwLockReadGuard<'_, Vec<Route>> {

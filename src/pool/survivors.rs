@@ -40,6 +40,8 @@ impl Allocator {
         }
         lanes.iter().try_for_each(|&lane| reclaim::finish_frees(lane, Patience::Endless))?;
 
+        lanes.iter().filter_map(|lane| lane.lock()).for_each(|mut lane| lane.end_quarantine());
+
         let stats = self.stats();
         let totals = [stats.allocated_bytes + stats.pending_bytes, stats.live_blocks, 0];
         let mut balance = Balance { totals, ..Balance::default() };

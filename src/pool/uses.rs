@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::guards;
 use super::lane::{Lane, Slot};
 use super::routes::{Reason, Route};
 use super::waitlist::add_once;
@@ -28,6 +29,9 @@ impl Lane {
     pub(super) fn use_on(&mut self, slot: Slot, stream: &Stream) -> Result<()> {
         self.core.device.check_stream(stream)?;
         if self.graphs.is_none() {
+            if let Some(poisoned) = self.blocks[slot].poisoned().filter(|_| !self.is_home(stream)) {
+                guards::wait_for_poison(stream, poisoned)?;
+            }
             self.note_use(slot, stream);
             return Ok(());
         }
@@ -159,7 +163,7 @@ impl Lane {
             if route.capture.is_some()
                 && route.target.checks > Checks::Off
                 && route.target.lane != this.lane
-                && (route.is_newer_than(block) || route.thread == StreamKey::of_this_thread())
+                && (route.may_use(block) || route.thread == StreamKey::of_this_thread())
             {
                 route.pin(this, block, Reason::Freed);
             }

@@ -149,7 +149,8 @@ suite! {
         let (graph, output) = rig.pool.capture(&rig.stream, |_| {
             let (constant, output) = (rig.filled_on(&side, KIB, 7), rig.buffer(KIB));
             rig.copy_unrecorded(&output, &constant);
-            drop(constant);
+            on_another_thread(|| drop(constant));
+            rig.filled_on(&side, KIB, 9);
             rig.filled_on(&side, KIB, 9);
             Ok(output)
         }).unwrap();
@@ -224,6 +225,23 @@ suite! {
         // Now it could as well be a block that was dropped too soon.
         assert_eq!(rig.buffer(KIB).address(), span(&range).end);
         assert_eq!(warnings(|| assert_eq!(only(&capture().unwrap().0.audit().findings).severity, Severity::Warning)), 1);
+    }
+
+    fn an_empty_view_of_a_blocks_end_is_no_finding(rig: &Rig) {
+        let tail = rig.buffer(KIB).view(KIB..KIB).unwrap();
+        let captured = rig.pool.capture(&rig.stream, |_| tail.address_on(&rig.stream).map(|end| rig.launch_idle([end, 0])));
+        assert!(captured.unwrap().0.audit().findings.is_empty());
+    }
+
+    fn a_lenient_graph_does_not_check_an_output_that_it_only_points_at(rig: &Rig) {
+        let (_first, unwritten) = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(KIB, 1))).unwrap();
+        for lenient in [false, true] {
+            let (graph, ()) = rig.pool.capture_with(&rig.stream, CaptureOptions::default().lenient(lenient), |_| {
+                rig.launch_idle([unwritten.address(), 0]);
+                Ok(())
+            }).unwrap();
+            assert_eq!(graph.replay(&rig.stream).is_ok(), lenient);
+        }
     }
 
     fn a_lenient_capture_only_logs(rig: &Rig) {

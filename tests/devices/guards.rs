@@ -232,6 +232,57 @@ suite! {
         assert!(matches!(result, Err(Error::Device(error)) if error.kind() == graphpool::DeviceErrorKind::CaptureUnjoined));
     }
 
+    fn another_streams_first_write_comes_after_the_poison(rig: &Rig) {
+        let (ones, other) = (set_up(rig), rig.new_stream());
+        ones.fill(&rig.stream, 1).unwrap();
+        rig.stall(&rig.stream);
+        let written = rig.buffer(KIB);
+        written.write(&other, &[7u8; KIB]).unwrap();
+        assert_holds(&written, &rig.stream, 7);
+
+        rig.stall(&rig.stream);
+        let replayed = rig.buffer(KIB);
+        rig.pool.capture(&rig.stream, |_| rig.mix(&replayed, 0, &ones)).unwrap().0.replay(&other).unwrap();
+        other.synchronize().unwrap();
+        assert_holds(&replayed, &rig.stream, 1);
+    }
+
+    fn verify_waits_for_a_replay_that_overruns_an_outside_block(rig: &Rig) {
+        let (zeros, other) = (set_up(rig), rig.new_stream());
+        let (outside, line) = (rig.buffer(100), line!());
+        let (graph, ()) = rig.alloc.private_pool().capture(&rig.stream, |_| {
+            rig.stall(&rig.stream);
+            overrun(rig, &outside, 0, &zeros);
+            Ok(())
+        }).unwrap();
+        graph.replay(&other).unwrap();
+        assert_overrun(&fault(rig.alloc.verify()), line, 0);
+    }
+
+    fn what_a_capture_holds_back_is_no_leak_and_gives_way_to_a_limit(rig: &Rig) {
+        set_up(rig);
+        rig.alloc.set_limit(Some(12 * MIB as u64));
+        let body = |_: &graphpool::Capture| rig.alloc.leak_scope(|| (0..4).try_for_each(|_| rig.scratch(7 * MIB)));
+        rig.pool.warm_up(&rig.stream, body).unwrap();
+        rig.pool.capture(&rig.stream, body).unwrap();
+    }
+
+    fn old_poison_in_a_block_with_no_guard_is_no_fault(rig: &Rig) {
+        let (_, fork) = (set_up(rig), rig.new_stream());
+        rig.pool.capture(&rig.stream, |_| rig.scratch(KIB)).unwrap().0.replay(&rig.stream).unwrap();
+        rig.stream.begin_capture(CaptureMode::ThreadLocal).unwrap();
+        let attachment = rig.pool.attach(&rig.stream).unwrap();
+        fork.wait_for(&rig.stream).unwrap();
+        let unwritten = rig.alloc.allocate(KIB, &fork).unwrap();
+        rig.stream.wait_for(&fork).unwrap();
+        drop((rig.copy_on(&rig.stream, &unwritten), unwritten));
+        attachment.finish(&()).unwrap();
+        // SAFETY: the graph keeps its memory.
+        unsafe { rig.stream.end_capture().unwrap().launch(&rig.stream) }.unwrap();
+        rig.stream.synchronize().unwrap();
+        rig.alloc.verify().unwrap();
+    }
+
     fn blocks_keep_the_level_that_they_began_at(rig: &Rig) {
         let (plain, zeros) = (rig.buffer(512), set_up(rig));
         let (guarded, line) = (rig.buffer(512), line!());

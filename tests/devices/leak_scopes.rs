@@ -118,6 +118,18 @@ suite! {
         assert_eq!((failed.is_err(), rig.trimmed(), finaliser.others()), (true, 0, 0));
     }
 
+    fn a_kept_owner_may_hold_its_allocators_last_handle(rig: &Rig) {
+        let (finaliser, alloc) = (Finaliser::default(), graphpool::Allocator::new(&rig.device));
+        let model = (finaliser.clone(), alloc.allocate(KIB, &rig.stream).unwrap(), alloc.clone());
+        let captured = alloc.private_pool().capture(&rig.stream, |capture| {
+            capture.keep(model);
+            Ok(())
+        });
+        drop((captured.unwrap(), alloc));
+        rig.alloc.trim().unwrap();
+        assert_eq!(finaliser.others(), 0);
+    }
+
     fn no_closure_key_or_output_is_held_after_the_user_lets_go(rig: &Rig) {
         #[derive(Debug, PartialEq, Eq, Hash)]
         struct Key(u8, Finaliser);

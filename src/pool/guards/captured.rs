@@ -57,6 +57,9 @@ impl OwnChecks {
 
     /// Returns the tags that its checks report.
     pub(in crate::pool) fn close(self, lane: &mut Lane) -> Vec<u32> {
+        if !self.bare.is_empty() {
+            lane.core.guards.tags.lock().excuse(&self.tags);
+        }
         self.quarantine.into_iter().for_each(|slot| lane.release(slot));
         self.tags
     }
@@ -158,6 +161,13 @@ impl Lane {
         block.set(State::Poisoned);
         self.note_own_use(slot, &stream);
         Some(())
+    }
+
+    /// Recycles the blocks that the open recording has held back.
+    pub(in crate::pool) fn end_quarantine(&mut self) {
+        let checks = self.recording_mut().and_then(|open| open.checks.as_mut());
+        let held = checks.map(|checks| std::mem::take(&mut checks.quarantine));
+        held.into_iter().flatten().for_each(|slot| self.release(slot));
     }
 
     /// Holds back a block that has been poisoned, and says whether it has.

@@ -2,6 +2,8 @@
 //!
 //! A drop makes no driver call, so a freed block waits in [`Lane::unchecked`] for the next slow path.
 
+use std::sync::Arc;
+
 use super::{State, Subject};
 use crate::Result;
 use crate::device::{DeviceResult, Patience, Stage, Stream};
@@ -18,7 +20,12 @@ pub(super) fn arm(block: BlockRef, stream: &Stream) -> DeviceResult<()> {
         return Ok(());
     };
     core.guards.arm(stream, subject, Stage::Born)?;
-    block.lane.lock().into_iter().for_each(|mut lane| lane.blocks[block.slot].set(State::Armed));
+    let poisoned = Some(Arc::new(stream.fence()?));
+    if let Some(watch) =
+        block.lane.lock().as_mut().and_then(|lane| lane.blocks[block.slot].watch.as_mut())
+    {
+        (watch.state, watch.poisoned) = (State::Armed, poisoned);
+    }
     Ok(())
 }
 
@@ -96,16 +103,21 @@ impl Allocator {
     /// show one, and with none of those this does nothing.
     pub fn verify(&self) -> Result<()> {
         let core = self.core();
-        for lane in core.guards.log.get().into_iter().flat_map(|_| core.lanes()) {
+        let lanes = if core.guards.log.get().is_some() { core.lanes() } else { Vec::new() };
+        // Graphs first: they use blocks of the other lanes.
+        for &lane in &lanes {
             reclaim::retire_graphs(lane, Patience::Endless)?;
+            Fences::idle(
+                &lane.lock().map(|lane| lane.last_users()).unwrap_or_default(),
+                Patience::Endless,
+            )?;
+        }
+        for lane in lanes {
             reclaim::finish_frees(lane, Patience::Endless)?;
             let Some((slots, users)) = lane.lock().map(|mut lane| lane.pin_armed()) else {
                 continue;
             };
-            let checked = match slots[..] {
-                [] => Fences::idle(&users, Patience::Endless),
-                _ => check_aside(lane, &slots, &users, Patience::Endless, Stage::Alive),
-            };
+            let checked = check_aside(lane, &slots, &users, Patience::Endless, Stage::Alive);
             slots.into_iter().for_each(|slot| unpin(BlockRef { lane, slot }));
             checked?;
         }

@@ -24,7 +24,9 @@ use super::core::Core;
 use super::free::disown;
 use super::lane::{Block, Lane, LaneGuard, Slot};
 use super::seen::Seen;
-use crate::device::{DeviceErrorKind, DeviceResult, FaultLog, Stage, Stream};
+use crate::device::{
+    CaptureStatus, DeviceErrorKind, DeviceResult, FaultLog, Fence, Patience, Stage, Stream,
+};
 use crate::history::Stack;
 use crate::{Error, Result};
 
@@ -44,6 +46,8 @@ pub(super) struct Watch {
     state: State,
     /// Where it was allocated, unless its birth has that.
     pub stack: Stack,
+    /// For a block of the default pool, the point at which its poison has been written.
+    pub poisoned: Option<Arc<Fence>>,
     /// Where each of its clones was made.
     pub origins: Slab<(&'static Location<'static>, Stack)>,
 }
@@ -59,11 +63,23 @@ enum State {
 
 impl Watch {
     pub(super) fn new(stack: Stack) -> Box<Self> {
-        Box::new(Self { state: State::Bare, stack, origins: Slab::new() })
+        Box::new(Self { state: State::Bare, stack, poisoned: None, origins: Slab::new() })
+    }
+}
+
+/// Makes `stream` wait until a new block's poison has been written, or that could land on its first contents.
+pub(super) fn wait_for_poison(stream: &Stream, poisoned: &Fence) -> DeviceResult<()> {
+    match poisoned.passed(Patience::None)? || stream.status()? != CaptureStatus::None {
+        true => Ok(()),
+        false => stream.wait(poisoned),
     }
 }
 
 impl Block {
+    pub(super) fn poisoned(&self) -> Option<&Arc<Fence>> {
+        self.watch.as_ref()?.poisoned.as_ref()
+    }
+
     fn is(&self, state: State) -> bool {
         self.watch.as_ref().is_some_and(|watch| watch.state == state)
     }

@@ -29,6 +29,8 @@ pub(super) struct Tags {
 struct Tagged {
     block: Seen,
     graph: Option<Arc<str>>,
+    /// Poison in it proves nothing.
+    excused: bool,
 }
 
 /// A fault whose tags have been looked up.
@@ -44,12 +46,19 @@ impl Tags {
     pub(super) fn add(&mut self, block: Seen, graph: Option<Arc<str>>) -> u32 {
         let mut later = (self.last..=u32::MAX).skip(1).chain(1..);
         self.last = later.find(|tag| !self.known.contains_key(tag)).unwrap_or_default();
-        self.known.insert(self.last, Tagged { block, graph });
+        self.known.insert(self.last, Tagged { block, graph, excused: false });
         self.last
     }
 
     pub(super) fn get(&self, tag: u32) -> Option<Seen> {
         self.known.get(&tag).map(|tagged| tagged.block.clone())
+    }
+
+    /// For a graph that has a block with no guard, which starts with whatever poison was there before.
+    pub(super) fn excuse(&mut self, tags: &[u32]) {
+        for tag in tags {
+            self.known.entry(*tag).and_modify(|tagged| tagged.excused = true);
+        }
     }
 
     pub(super) fn expire(&mut self, tags: impl IntoIterator<Item = u32>, log: &FaultLog) {
@@ -71,6 +80,11 @@ impl Tags {
             let graph = checked.as_ref().and_then(|checked| checked.graph.as_ref());
             let source = match fault.kind {
                 device::FaultKind::Overrun(_) => None,
+                device::FaultKind::Stale(_)
+                    if checked.as_ref().is_some_and(|checked| checked.excused) =>
+                {
+                    continue;
+                }
                 // Several tags can have one poison. The likeliest is of the same graph, and recent.
                 device::FaultKind::Stale(poison) => (self.known.iter())
                     .filter(|&(&tag, _)| Poison::of(tag) == poison)
