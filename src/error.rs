@@ -129,6 +129,16 @@ pub enum Error {
         buffer: usize,
     },
 
+    /// A buffer does not start where a value of its type can.
+    #[error("address {address:#x} is not aligned to {alignment} bytes")]
+    #[non_exhaustive]
+    Misaligned {
+        /// The buffer's address.
+        address: u64,
+        /// The type's alignment.
+        alignment: usize,
+    },
+
     /// A stream belongs to another device than the memory or graph that it was to be used with.
     #[error(
         "the stream belongs to another device or context\nhelp: use a stream of the allocator's own device"
@@ -186,6 +196,20 @@ pub enum Error {
         "the stream's capture has been invalidated by an earlier call\nhelp: synchronising, or waiting on work from outside, invalidates a capture"
     )]
     CaptureInvalidated,
+
+    /// cudarc's event tracking has broken a capture, or was about to.
+    #[error(
+        "cudarc's event tracking breaks the capture: it waits for events from outside it\nhelp: call `disable_event_tracking` on the context before allocating, and order streams yourself; or use only its per-thread stream"
+    )]
+    EventTracking,
+
+    /// A framework's memory has not come through the link-time hook.
+    #[error("graphpool's hook is linked but not in use: {reason}")]
+    #[non_exhaustive]
+    NotHooked {
+        /// Why not.
+        reason: &'static str,
+    },
 
     /// The driver, or the host device, refused a call.
     #[error(transparent)]

@@ -33,6 +33,9 @@ pub use graph::{
     Attachment, Capture, CaptureOptions, Claims, Graph, GraphSet, GraphTree, Input, Outputs,
     TreeOptions, TreeStats,
 };
+#[cfg(feature = "hook")]
+pub use interop::hook;
+pub use interop::typed;
 pub use pool::{
     Allocator, Backing, Buffer, Checkpoint, Checks, Pool, PoolOptions, Stats, WeakBuffer, raw,
 };
@@ -49,6 +52,7 @@ pub use snapshot::trace;
 #[doc = include_str!("../docs/allocation.md")]
 #[doc = include_str!("../docs/capture.md")]
 #[doc = include_str!("../docs/checks.md")]
+#[doc = include_str!("../docs/cudarc.md")]
 #[doc = include_str!("../docs/outputs.md")]
 #[doc = include_str!("../docs/trees.md")]
 struct Manual;

@@ -41,7 +41,7 @@ pub use host::{HostControl, HostMemory, HostOptions};
 pub use kernel::{HostKernel, Kernel};
 pub(crate) use memory::PAGE;
 pub use stream::Stream;
-pub(crate) use stream::StreamKey;
+pub(crate) use stream::{ForeignStream, StreamKey};
 
 use crate::Result;
 

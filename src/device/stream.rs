@@ -23,10 +23,18 @@ struct Shared {
     owner: Option<Owner>,
 }
 
-/// Who destroys a stream. The default streams have no owner.
+/// Who destroys a stream. Our own handles for the default streams have no owner.
 pub(super) enum Owner {
     Device,
-    Foreign { _keep_alive: Box<dyn Send + Sync> },
+    Foreign(Box<dyn ForeignStream>),
+}
+
+/// Another library's handle for a stream, which keeps it alive.
+pub(crate) trait ForeignStream: Send + Sync {
+    /// Whether that library waits for an event before each use of its memory.
+    fn is_event_tracked(&self) -> bool {
+        false
+    }
 }
 
 /// Tells streams apart, including each thread's per-thread stream from the others'.
@@ -83,12 +91,18 @@ impl Device {
     ///
     /// # Safety
     /// `handle` must be a stream of this device for as long as `owner` lives.
-    pub(crate) unsafe fn adopt_stream(&self, handle: u64, owner: Box<dyn Send + Sync>) -> Stream {
-        match RawStream(handle) {
-            RawStream(0) | RawStream::LEGACY => self.legacy_stream(),
-            RawStream::PER_THREAD => self.per_thread_stream(),
-            raw => self.stream(raw, Some(Owner::Foreign { _keep_alive: owner })),
-        }
+    pub(crate) unsafe fn adopt_stream(&self, handle: u64, owner: Box<dyn ForeignStream>) -> Stream {
+        self.stream(RawStream(handle).max(RawStream::LEGACY), Some(Owner::Foreign(owner)))
+    }
+
+    /// Takes over a `CUstream` that someone else made, and destroys it in the end.
+    ///
+    /// # Safety
+    /// `handle` must be a stream of this device that nobody else destroys.
+    #[cfg(feature = "hook")]
+    pub(crate) unsafe fn take_stream(&self, handle: u64) -> Stream {
+        let raw = RawStream(handle).max(RawStream::LEGACY);
+        self.stream(raw, (raw > RawStream::PER_THREAD).then_some(Owner::Device))
     }
 
     fn stream(&self, raw: RawStream, owner: Option<Owner>) -> Stream {
@@ -144,6 +158,16 @@ impl Stream {
     /// Whether work sent to this stream is captured instead of run.
     pub fn is_capturing(&self) -> Result<bool> {
         Ok(matches!(self.status()?, CaptureStatus::Active(_) | CaptureStatus::Invalidated))
+    }
+
+    /// Whether this came from cudarc, and its event tracking is at work.
+    pub(crate) fn is_event_tracked(&self) -> bool {
+        matches!(&self.0.owner, Some(Owner::Foreign(owner)) if owner.is_event_tracked())
+    }
+
+    /// Drops `owner`, which keeps this stream alive, at the first sweep when it is not capturing.
+    pub(crate) fn drop_after_capture(&self, owner: Box<dyn ForeignStream>) {
+        self.device().discard(Garbage::Stream(self.raw(), Owner::Foreign(owner)));
     }
 
     /// The `CUstream`.

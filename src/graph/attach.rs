@@ -59,6 +59,7 @@ impl Attachment {
     /// cudarc or the driver has ended the capture, its graph is out of reach, and there is no audit.
     pub fn finish(self, outputs: &(impl Outputs + ?Sized)) -> Result<Audit> {
         let stream = self.stream();
+        self.refuse_event_tracking()?;
         let Some((capture, watch)) = &self.audited else { return self.conclude(None, outputs) };
         if stream.status()? != CaptureStatus::Active(*capture) {
             return self.conclude(watch.as_ref().and_then(|watch| watch.get()), outputs);

@@ -5,7 +5,7 @@ use std::fmt;
 use bytemuck::Pod;
 
 use super::{CaptureOptions, Claims, Graph, Outputs};
-use crate::device::{CaptureId, Contents, OwnCapture, Watch};
+use crate::device::{CaptureId, CaptureStatus, Contents, OwnCapture, Watch};
 use crate::pool::{Kind, Recorder};
 use crate::{Audit, Buffer, Checks, Coverage, Error, Pool, Result, Severity, Stream};
 
@@ -33,6 +33,13 @@ impl Capture {
         let capture =
             self.recorder.route(&self.stream)?.filter(|_| self.recorder.checks() > Checks::Off);
         Ok(capture.map(|capture| (capture, self.stream.watch(capture))))
+    }
+
+    /// Fails if the capture has been invalidated, and cudarc's event tracking is the likely cause.
+    pub(super) fn refuse_event_tracking(&self) -> Result<()> {
+        let is_broken = self.stream.is_event_tracked()
+            && self.stream.status() == Ok(CaptureStatus::Invalidated);
+        if is_broken { Err(Error::EventTracking) } else { Ok(()) }
     }
 
     /// Audits the graph's `contents`, and checks for leaks.
@@ -157,8 +164,10 @@ impl Pool {
         let driver = OwnCapture::begin(stream, options.mode)?;
         let watch = capture.route()?.and_then(|(_, watch)| watch);
 
-        let outputs = body(&capture)?;
+        let outputs = body(&capture);
 
+        capture.refuse_event_tracking()?;
+        let outputs = outputs?;
         stream.capture_id()?;
         capture.recorder.seal()?;
         let graph = driver.end()?;

@@ -5,7 +5,14 @@ use std::sync::Arc;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
+use crate::device::ForeignStream;
 use crate::{Device, Error, Result, Stream};
+
+impl ForeignStream for Arc<CudaStream> {
+    fn is_event_tracked(&self) -> bool {
+        self.context().is_managing_stream_synchronization()
+    }
+}
 
 impl Stream {
     /// The same stream as cudarc's, which is kept alive for as long as graphpool needs it.

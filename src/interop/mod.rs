@@ -1,4 +1,7 @@
-//! Working with other libraries' types.
+//! Working with other libraries.
 #![allow(unsafe_code)]
 
 mod cudarc;
+#[cfg(feature = "hook")]
+pub mod hook;
+pub mod typed;

@@ -5,9 +5,9 @@
 
 /// Defines tests that take a [`Rig`], and lists them in the module's `TESTS`.
 macro_rules! suite {
-    ($($(#[$meta:meta])* fn $name:ident($rig:ident: &Rig) $body:block)*) => {
-        pub const TESTS: &[crate::Test] = &[$((module_path!(), stringify!($name), $name)),*];
-        $($(#[$meta])* fn $name($rig: &Rig) $body)*
+    ($($(#[doc = $doc:literal])* $(#[cfg($cfg:meta)])? fn $name:ident($rig:ident: &Rig) $body:block)*) => {
+        pub const TESTS: &[crate::Test] = &[$($(#[cfg($cfg)])? (module_path!(), stringify!($name), $name)),*];
+        $($(#[doc = $doc])* $(#[cfg($cfg)])? fn $name($rig: &Rig) $body)*
     };
 }
 
@@ -35,6 +35,7 @@ mod tree_budgets;
 mod tree_inputs;
 mod tree_model;
 mod trees;
+mod typed;
 mod warm_ups;
 
 use graphpool::{Device, DeviceErrorKind, Error, HostOptions};
@@ -81,7 +82,7 @@ fn main() {
         }));
     }
     for (module, test, body) in
-        [&ON_BOTH.concat(), cudarc_streams::TESTS, foreign_nodes::TESTS].concat()
+        [&ON_BOTH.concat(), cudarc_streams::TESTS, foreign_nodes::TESTS, typed::TESTS].concat()
     {
         let trial = Trial::test(name("cuda", module, test), move || {
             Rig::run(Device::cuda(0)?, body);

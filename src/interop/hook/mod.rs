@@ -1,0 +1,90 @@
+//! Serving cudarc's allocations, and so candle's, with no change to either.
+//!
+//! With the feature `hook`, this crate defines `cuMemAllocAsync` and `cuMemFreeAsync` for the program or
+//! library that it is linked into. Every `CudaSlice` then comes from [`Allocator::for_device`], and is routed
+//! to a private pool like any other block. That needs cudarc's feature `dynamic-linking`, which candle turns on.
+//!
+//! ```no_run
+//! graphpool::hook::self_test(0)?; // The one line: it links the hook, and proves that it works.
+//! # Ok::<(), graphpool::Error>(())
+//! ```
+//!
+//! `GRAPHPOOL_HOOK=off` in the environment sends every call on to the driver.
+
+mod calls;
+mod driver;
+mod streams;
+
+use std::cell::Cell;
+use std::sync::OnceLock;
+
+use cudarc::driver::CudaContext;
+
+use crate::{Allocator, Error, Result, raw};
+
+const VARIABLE: &str = "GRAPHPOOL_HOOK";
+
+thread_local! {
+    static LAST_ERROR: Cell<Option<Error>> = const { Cell::new(None) };
+}
+
+/// Whether the hook is on, or else a value of the variable that means nothing.
+fn switch() -> &'static Result<bool, String> {
+    static SWITCH: OnceLock<Result<bool, String>> = OnceLock::new();
+    SWITCH.get_or_init(|| {
+        let value = std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
+        match &*value.trim().to_ascii_lowercase() {
+            "" | "on" | "1" | "true" => Ok(true),
+            "off" | "0" | "false" => Ok(false),
+            _ => Err(value),
+        }
+    })
+}
+
+/// Whether the environment leaves the hook on. It is read once.
+pub fn is_enabled() -> bool {
+    *switch() == Ok(true)
+}
+
+/// Allocates through cudarc on GPU `ordinal`, and fails with [`Error::NotHooked`] unless that came from
+/// graphpool. It passes at once if the hook has been switched off.
+pub fn self_test(ordinal: usize) -> Result<()> {
+    let bad = |value| Error::BadVariable { name: VARIABLE, value, expected: "on or off" };
+    if !switch().clone().map_err(bad)? {
+        return Ok(());
+    }
+    // This comes first because cudarc panics if there is no driver.
+    crate::Device::cuda(ordinal)?;
+    Allocator::for_device(ordinal)?;
+    let context = CudaContext::new(ordinal).map_err(Error::other)?;
+    if !context.has_async_alloc() {
+        return Err(Error::NotHooked {
+            reason: "this GPU has no memory pools, so cudarc allocates with cuMemAlloc",
+        });
+    }
+    let stream = context.per_thread_stream();
+    // SAFETY: the memory is never read.
+    let slice = unsafe { stream.alloc::<u8>(1) }
+        .map_err(|error| take_error().unwrap_or_else(|| Error::other(error)))?;
+    expect_hooked(cudarc::driver::DevicePtr::device_ptr(&slice, &stream).0)
+}
+
+/// Fails with [`Error::NotHooked`] unless `address`, which a framework has allocated, came from graphpool.
+///
+/// [`self_test`] speaks for the cudarc that graphpool uses. This also finds a framework that has another.
+pub fn expect_hooked(address: u64) -> Result<()> {
+    let reason = match switch() {
+        _ if raw::device_at(address).is_some() => return Ok(()),
+        Ok(true) => {
+            "cudarc has bypassed it\nhelp: turn on cudarc's feature `dynamic-linking`, and use its primary context"
+        }
+        _ => "GRAPHPOOL_HOOK has switched it off",
+    };
+    Err(Error::NotHooked { reason })
+}
+
+/// Why this thread's last hooked call failed, if that has not been asked yet. cudarc itself sees only a code
+/// such as `CUDA_ERROR_OUT_OF_MEMORY`.
+pub fn take_error() -> Option<Error> {
+    LAST_ERROR.try_with(Cell::take).ok().flatten()
+}
