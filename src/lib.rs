@@ -8,15 +8,17 @@ mod heap;
 
 mod report;
 
-mod snapshot;
+pub mod snapshot;
 
-mod history;
+pub mod history;
 
 mod device;
 
 mod pool;
 
 mod graph;
+
+mod diagnose;
 
 mod interop;
 
@@ -26,6 +28,7 @@ pub use device::{
     CaptureMode, Device, DeviceError, DeviceErrorKind, HostControl, HostKernel, HostMemory,
     HostOptions, Kernel, RawGraph, Stream,
 };
+pub use diagnose::profile;
 pub use error::{AddressProblem, Error, Result};
 pub use graph::{
     Attachment, Capture, CaptureOptions, Claims, Graph, GraphSet, GraphTree, Input, Outputs,
@@ -41,5 +44,7 @@ pub use snapshot::trace;
 #[doc = include_str!("../docs/allocation.md")]
 #[doc = include_str!("../docs/capture.md")]
 #[doc = include_str!("../docs/outputs.md")]
+#[doc = include_str!("../docs/profiling.md")]
+#[doc = include_str!("../docs/snapshots.md")]
 #[doc = include_str!("../docs/trees.md")]
 struct Manual;

@@ -1,0 +1,3 @@
+//! Explaining where memory has gone.
+
+pub mod profile;
