@@ -1,3 +1,20 @@
-//! The files that describe memory: traces of allocations.
+//! An allocator's memory at one instant and the events that led there, as plain data and as files.
+//!
+//! The pickles open in PyTorch's memory tools, and PyTorch's own snapshots can be read here.
+//! `docs/snapshots.md` describes the format and the reader's limits.
 
+mod events;
+mod model;
+mod read;
+mod stacks;
+mod write;
+
+// The crate's root exports this.
+#[doc(hidden)]
 pub mod trace;
+
+pub use events::{Action, Event, Missing};
+pub use model::{Block, BlockState, DeviceInfo, PoolIndex, PoolInfo, Segment, Shortage, Snapshot};
+pub use read::ReadError;
+pub use stacks::{FrameId, StackId, Stacks};
+pub use write::Format;
