@@ -103,3 +103,18 @@ pub struct Missing {
     /// Events in the file whose action this version does not know.
     pub unknown: u64,
 }
+
+impl Missing {
+    /// Each count, with its key in a file.
+    pub(super) fn counts(&mut self) -> [(&'static str, &mut u64); 7] {
+        [
+            ("overwritten", &mut self.overwritten),
+            ("trimmed", &mut self.trimmed),
+            ("gaps", &mut self.gaps),
+            ("skipped", &mut self.skipped),
+            ("bridged", &mut self.bridged),
+            ("stacks_dropped", &mut self.stacks_dropped),
+            ("unknown", &mut self.unknown),
+        ]
+    }
+}

@@ -5,6 +5,7 @@
 
 mod events;
 mod model;
+mod opcode;
 mod read;
 mod stacks;
 mod write;
@@ -18,3 +19,6 @@ pub use model::{Block, BlockState, DeviceInfo, PoolIndex, PoolInfo, Segment, Sho
 pub use read::ReadError;
 pub use stacks::{FrameId, StackId, Stacks};
 pub use write::Format;
+
+/// Of our own keys in a file. It goes up only if an older reader would misread a newer file.
+const VERSION: u64 = 1;

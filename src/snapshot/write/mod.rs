@@ -1,9 +1,16 @@
-//! Writing snapshots. Only the signatures are settled: each call fails.
+//! Writing snapshots. `layout` says what a file holds, and a [`Sink`] how each value is spelt.
 
+mod json;
+mod layout;
+mod pickle;
+mod shrink;
+
+use std::fs::Permissions;
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use super::Snapshot;
+use super::{FrameId, Snapshot, StackId};
 
 /// How a snapshot is encoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,20 +24,59 @@ pub enum Format {
 
 impl Snapshot {
     /// Writes the snapshot to `out`, which need not be buffered.
-    pub fn write(&self, _format: Format, _out: impl Write) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
+    pub fn write(&self, format: Format, mut out: impl Write) -> io::Result<()> {
+        match format {
+            Format::Pickle => layout::write(self, pickle::Pickle::new(), &mut out),
+            Format::Json => layout::write(self, json::Json::default(), &mut out),
+        }
     }
 
     /// Writes a file that appears whole or not at all: JSON if `path` ends in `.json`, and otherwise
     /// a pickle. The folder must exist.
-    pub fn save(&self, _path: impl AsRef<Path>) -> io::Result<()> {
-        Err(io::ErrorKind::Unsupported.into())
+    pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        let path = path.as_ref();
+        let is_json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
+        // The umask decides who may read it, as it does for any other new file.
+        let file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(path.parent().unwrap_or(path))?;
+        self.write(if is_json { Format::Json } else { Format::Pickle }, file.as_file())?;
+        file.as_file().sync_data()?;
+        file.persist(path)?;
+        Ok(())
     }
+}
 
-    /// Drops the oldest events, and then stacks, until the file takes at most `max_bytes`, and notes
-    /// the loss in `missing`. Returns the file's size. If the segments alone take more, this fails
-    /// with [`io::ErrorKind::FileTooLarge`] and changes nothing.
-    pub fn shrink_to(&mut self, _format: Format, _max_bytes: u64) -> io::Result<u64> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
+/// Encodes values into a buffer. In a dict, keys and values alternate.
+trait Sink<'a> {
+    /// The key under which a block or an event refers to its stack.
+    const STACK_KEY: &'static str;
+
+    fn open(&mut self, nest: Nest);
+    fn close(&mut self);
+    /// A key, or another of the format's few fixed strings.
+    fn word(&mut self, word: &'static str);
+    fn text(&mut self, text: &'a str);
+    fn int(&mut self, int: u64);
+    fn bool(&mut self, bool: bool);
+    fn pair(&mut self, pair: (u64, u64));
+    /// Makes the value that was just written known as `entry`.
+    fn define(&mut self, entry: Entry);
+    /// `entry` must have been defined.
+    fn refer(&mut self, entry: Entry);
+    /// What has been encoded and not yet taken away.
+    fn buffer(&mut self) -> &mut Vec<u8>;
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Nest {
+    List,
+    Dict,
+}
+
+/// A value that is written once, in a table, and referred to from then on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Entry {
+    Frame(FrameId),
+    Stack(StackId),
 }
