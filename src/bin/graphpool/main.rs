@@ -1,7 +1,12 @@
 //! The `graphpool` command line.
 
+mod analysis;
+mod diff;
+mod files;
+mod inspect;
 mod replay;
-mod run;
+mod text;
+mod view;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -21,7 +26,13 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a trace of allocations through the allocator, and report the memory it needed
+    /// Say what holds the memory in snapshots, what did at the peak, and why a request failed
+    Inspect(inspect::Args),
+    /// Say what grew and shrank between two snapshots
+    Diff(diff::Args),
+    /// Make a page with a snapshot's timeline and a map of its pools, which works offline
+    View(view::Args),
+    /// Run a trace or a snapshot's history through the allocator, and report the memory it needed
     Replay(replay::Args),
 }
 
@@ -29,15 +40,21 @@ enum Command {
 enum Failure {
     /// The input was fine, and showed a problem.
     Finding(String),
+    /// The same, where what the command printed has said so.
+    Reported,
     BadInput(String),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Inspect(args) => inspect::main(&args),
+        Command::Diff(args) => diff::main(&args),
+        Command::View(args) => view::main(&args),
         Command::Replay(args) => replay::main(&args),
     };
-    let (code, message) = match result.and_then(|text| print(&text)) {
+    let (code, message) = match result {
         Ok(()) => return ExitCode::SUCCESS,
+        Err(Failure::Reported) => return ExitCode::from(1),
         Err(Failure::Finding(message)) => (1, message),
         Err(Failure::BadInput(message)) => (2, message),
     };
@@ -45,7 +62,7 @@ fn main() -> ExitCode {
     ExitCode::from(code)
 }
 
-fn print(text: &str) -> Result<(), Failure> {
+fn print(text: impl std::fmt::Display) -> Result<(), Failure> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Failure::BadInput(format!("cannot write the result: {error}")))

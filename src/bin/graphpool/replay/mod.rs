@@ -1,22 +1,24 @@
 //! `graphpool replay`: its arguments, files and output.
 
+mod history;
+mod run;
+
 use std::fmt::Write as _;
-use std::fs;
-use std::io::Write as _;
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::io::{self, BufRead, Write};
+use std::path::PathBuf;
 
 use clap::ValueEnum;
 use graphpool::trace::{Call, Trace};
 use graphpool::{Allocator, Device, HostOptions};
 use serde::Serialize;
 
-use crate::Failure;
-use crate::run::{self, Outcome};
+use crate::files::{self, Gpu, Input};
+use crate::{Failure, print, text};
+use run::Outcome;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A text trace: `alloc ID BYTES STREAM`, `free ID`, `capture POOL` and `end`, one a line
+    /// A snapshot, or a text trace: `alloc ID BYTES STREAM`, `free ID`, `capture POOL` and `end`
     file: PathBuf,
     /// Where to run [default: cuda if there is a GPU, else host]
     #[arg(long, ignore_case = true)]
@@ -27,6 +29,8 @@ pub struct Args {
     /// Write each block's address to a CSV file
     #[arg(long, value_name = "OUT.csv")]
     placements: Option<PathBuf>,
+    #[command(flatten)]
+    gpu: Gpu,
     /// Print the result as JSON
     #[arg(long)]
     json: bool,
@@ -51,28 +55,23 @@ struct Summary {
     ns_per_call: f64,
 }
 
-pub fn main(args: &Args) -> Result<String, Failure> {
-    let trace = read_trace(&args.file)?;
-    if let Some(path) = &args.placements
-        && is_same_file(path, &args.file)
-    {
-        return Err(Failure::BadInput(format!(
-            "--placements would overwrite the trace {}",
-            path.display()
-        )));
+pub fn main(args: &Args) -> Result<(), Failure> {
+    if let Some(path) = &args.placements {
+        files::keep_apart("--placements", path, "trace", &args.file)?;
     }
+    let (trace, unit) = read(args)?;
     let device = open_device(args)
         .map_err(|error| Failure::BadInput(format!("cannot use the GPU: {error}")))?;
     let alloc = Allocator::new(&device);
     alloc.set_limit(args.limit);
 
-    let outcome = run::run(&alloc, &trace).map_err(|(line, error)| {
-        Failure::Finding(format!("{}: line {line}: {error}", args.file.display()))
-    })?;
+    let name = text::path(&args.file);
+    let progress = files::progress(format!("replaying {name}"));
+    let outcome = run::run(&alloc, &trace)
+        .map_err(|(line, error)| Failure::Finding(format!("{name}: {unit} {line}: {error}")))?;
+    drop(progress);
     if let Some(path) = &args.placements {
-        write_placements(path, &trace, &outcome).map_err(|error| {
-            Failure::BadInput(format!("cannot write {}: {error}", path.display()))
-        })?;
+        files::write(path, |out| write_placements(out, &trace, &outcome))?;
     }
     let summary = Summary {
         device: if device.is_host() { DeviceKind::Host } else { DeviceKind::Cuda },
@@ -84,21 +83,27 @@ pub fn main(args: &Args) -> Result<String, Failure> {
         ns_per_call: (outcome.time.as_nanos() as f64 / outcome.calls.max(1) as f64 * 10.0).round()
             / 10.0,
     };
-    Ok(if args.json { serde_json::json!(summary).to_string() } else { table(&summary, &device) })
+    print(if args.json { serde_json::json!(summary).to_string() } else { table(&summary, &device) })
 }
 
-fn read_trace(path: &Path) -> Result<Trace, Failure> {
-    let name = path.display();
-    let bytes = fs::read(path)
-        .map_err(|error| Failure::BadInput(format!("cannot read {name}: {error}")))?;
-    Trace::parse(&bytes).map_err(|error| Failure::BadInput(format!("{name}: {error}")))
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path: &Path| {
-        fs::metadata(path).ok().filter(|file| file.is_file()).map(|file| (file.dev(), file.ino()))
-    };
-    identity(a).is_some_and(|a| Some(a) == identity(b))
+/// The calls to make, and what their numbers count.
+fn read(args: &Args) -> Result<(Trace, &'static str), Failure> {
+    let mut input = Input::open(&args.file)?;
+    let name = input.name.clone();
+    // If this fails, so does the read below, which reports it.
+    let start = input.reader.fill_buf().unwrap_or_default();
+    let start = start.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(start);
+    // How a pickle and JSON begin, and no line of a trace does.
+    if !matches!(start.trim_ascii_start(), [0x80 | b'{' | b'[', ..]) {
+        let trace = Trace::parse(&input.bytes()?);
+        return Ok((trace.map_err(|error| Failure::BadInput(format!("{name}: {error}")))?, "line"));
+    }
+    let snapshot = args.gpu.read(input)?;
+    if snapshot.events.is_empty() {
+        return Err(Failure::BadInput(format!("{name}: the snapshot has no history to replay")));
+    }
+    let _progress = files::progress(format!("analysing {name}"));
+    Ok((history::trace(&snapshot), "event"))
 }
 
 fn open_device(args: &Args) -> graphpool::Result<Device> {
@@ -116,15 +121,14 @@ fn open_device(args: &Args) -> graphpool::Result<Device> {
     })
 }
 
-fn write_placements(path: &Path, trace: &Trace, outcome: &Outcome) -> std::io::Result<()> {
-    let mut file = std::io::BufWriter::new(fs::File::create(path)?);
+fn write_placements(file: &mut dyn Write, trace: &Trace, outcome: &Outcome) -> io::Result<()> {
     writeln!(file, "id,address,bytes")?;
     for (_, call) in &trace.calls {
         if let Call::Alloc { block, bytes, .. } = *call {
             writeln!(file, "{},{},{bytes}", trace.blocks[block], outcome.addresses[block])?;
         }
     }
-    file.flush()
+    Ok(())
 }
 
 fn table(summary: &Summary, device: &Device) -> String {

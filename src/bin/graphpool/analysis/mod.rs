@@ -1,0 +1,64 @@
+//! What the commands work out from a snapshot: who held what, and when.
+
+mod holders;
+mod sites;
+mod timeline;
+
+use graphpool::snapshot::{BlockState, Missing, PoolIndex, Snapshot};
+
+pub use holders::{Holder, Origin, holders};
+pub use sites::{Site, Sites};
+pub use timeline::{Moment, Timeline};
+
+use crate::text::{self, count};
+
+pub fn reserved_bytes(snapshot: &Snapshot) -> u64 {
+    snapshot.segments.iter().map(|segment| segment.size).sum()
+}
+
+/// The size of the live blocks, after rounding.
+pub fn allocated_bytes(snapshot: &Snapshot) -> u64 {
+    let live = snapshot.blocks().filter(|(_, block)| block.state == BlockState::Live);
+    live.map(|(_, block)| block.size).sum()
+}
+
+/// A pool's name, or else its id.
+pub fn pool_name(snapshot: &Snapshot, pool: Option<PoolIndex>) -> String {
+    let Some(pool) = pool.and_then(|pool| snapshot.pool(pool)) else { return "unknown".into() };
+    match &pool.name {
+        Some(name) => text::name(name),
+        None if pool.is_private() => format!("{:?}", pool.id),
+        None => "default".into(),
+    }
+}
+
+pub fn is_private(snapshot: &Snapshot, pool: Option<PoolIndex>) -> bool {
+    pool.and_then(|pool| snapshot.pool(pool)).is_some_and(|pool| pool.is_private())
+}
+
+/// Whose snapshot this is, as in "rank 3, step 10, device 0 (NVIDIA H100)".
+pub fn identity(snapshot: &Snapshot) -> String {
+    let name = snapshot.device.name.as_deref().map(|name| format!(" ({})", text::name(name)));
+    let parts = [
+        snapshot.rank.map(|rank| format!("rank {rank}")),
+        snapshot.step.map(|step| format!("step {step}")),
+        Some(format!("device {}{}", snapshot.device.index, name.unwrap_or_default())),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
+/// A phrase for each thing that a history lacks.
+pub fn caveats(missing: &Missing) -> Vec<String> {
+    let counts = [
+        (missing.overwritten, "older event", "overwritten"),
+        (missing.trimmed, "older event", "left out to fit a cap"),
+        (missing.gaps, "gap", "in the recording"),
+        (missing.skipped, "event", "not recorded"),
+        (missing.bridged, "event", "made up to bridge gaps"),
+        (missing.stacks_dropped, "stack", "dropped to fit a cap"),
+        (missing.unknown, "event", "of unknown kinds ignored"),
+    ];
+    let counts = counts.into_iter().filter(|&(number, ..)| number > 0);
+    let counts = counts.map(|(number, noun, fate)| format!("{} {fate}", count(number, noun)));
+    missing.began_mid_run.then(|| "begins mid-run".to_owned()).into_iter().chain(counts).collect()
+}

@@ -1,0 +1,157 @@
+//! Which line of a stack to blame.
+//!
+//! The innermost frames are the allocator's, then come a framework's, and then the user's. The
+//! user's first line says what to change, and the first frame above the allocator says what for.
+
+use ahash::AHashMap;
+use graphpool::Frame;
+use graphpool::snapshot::{FrameId, StackId, Stacks};
+
+use crate::text;
+
+/// The most frames of a stack that are shown, and that are searched for those.
+const MAX_SHOWN: usize = 128;
+const MAX_SEARCHED: usize = 1024;
+
+/// Parts of the paths of installed code. A path is taken to start with `/`.
+const LIBRARY_PATHS: [&str; 11] = [
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python",
+    "/<frozen ",
+    "/torch/",
+    "/aten/",
+    "/c10/",
+    "/usr/include/",
+    "/.cargo/",
+    "/cargo/registry/",
+    "/rustc/",
+];
+/// How the functions of unwinders, interpreters, dispatchers and allocators start.
+const PLUMBING: [&str; 11] = [
+    "torch::unwind",
+    "torch::CapturedTraceback",
+    "torch::cuda::(anonymous namespace)::gather",
+    "c10::",
+    "at::_ops::",
+    "at::detail::",
+    "at::(anonymous namespace)::",
+    "Py",
+    "_Py",
+    "__libc_",
+    "_start",
+];
+/// The files of Python's interpreter, whose functions have no common prefix.
+const INTERPRETER_PATHS: [&str; 4] = ["/Objects/", "/Python/", "/Modules/", "/Include/"];
+
+/// Where blocks came from.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Site {
+    /// The innermost line of the user's code, or the nearest thing to it.
+    line: Option<FrameId>,
+    /// The library function that allocated for that line, if one did.
+    via: Option<FrameId>,
+}
+
+/// In the order in which they are preferred for blame.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    User,
+    Library,
+    /// It has no line to go to.
+    Binary,
+    Plumbing,
+}
+
+/// Classifies each frame and each stack once.
+pub struct Sites<'a> {
+    stacks: &'a Stacks,
+    roles: AHashMap<FrameId, Role>,
+    sites: AHashMap<StackId, Site>,
+}
+
+impl<'a> Sites<'a> {
+    pub fn new(stacks: &'a Stacks) -> Self {
+        Self { stacks, roles: AHashMap::new(), sites: AHashMap::new() }
+    }
+
+    pub fn of(&mut self, stack: StackId) -> Site {
+        if let Some(&site) = self.sites.get(&stack) {
+            return site;
+        }
+        let frames = self.stacks.frame_ids(stack).iter().copied();
+        let line = frames.clone().min_by_key(|&frame| self.role(frame));
+        let mut inner = frames.take_while(|&frame| Some(frame) != line);
+        let site = Site { line, via: inner.find(|&frame| !self.is_plumbing(frame)) };
+        self.sites.insert(stack, site);
+        site
+    }
+
+    /// The site's line and its library function, as text.
+    pub fn describe(&self, site: Site) -> (String, Option<String>) {
+        let line = site.line.map_or_else(|| "(no stack)".to_owned(), |line| self.label(line));
+        (line, site.via.map(|via| self.label(via)))
+    }
+
+    /// The frames that are worth reading, innermost first.
+    pub fn frames(&mut self, stack: StackId) -> Vec<FrameId> {
+        let frames = self.stacks.frame_ids(stack).iter().copied().take(MAX_SEARCHED);
+        frames.filter(|&frame| !self.is_plumbing(frame)).take(MAX_SHOWN).collect()
+    }
+
+    /// The same, as text.
+    pub fn labels(&mut self, stack: StackId) -> Vec<String> {
+        self.frames(stack).into_iter().map(|frame| self.label(frame)).collect()
+    }
+
+    /// As in "train.py:31 (train)", or a bare function's name.
+    pub fn label(&self, frame: FrameId) -> String {
+        let Some(Frame { function, file, line, .. }) = self.stacks.frame(frame) else {
+            return String::new();
+        };
+        let function = without_parameters(&text::name(function));
+        match file.as_deref().map(text::name).zip(*line) {
+            Some((file, line)) if function.is_empty() || function == "??" => {
+                format!("{file}:{line}")
+            }
+            Some((file, line)) => format!("{file}:{line} ({function})"),
+            None => function,
+        }
+    }
+
+    pub fn is_users(&mut self, frame: FrameId) -> bool {
+        self.role(frame) == Role::User
+    }
+
+    fn is_plumbing(&mut self, frame: FrameId) -> bool {
+        self.role(frame) == Role::Plumbing
+    }
+
+    fn role(&mut self, id: FrameId) -> Role {
+        *self.roles.entry(id).or_insert_with(|| self.stacks.frame(id).map_or(Role::Plumbing, role))
+    }
+}
+
+fn role(frame: &Frame) -> Role {
+    let path = format!("/{}", frame.file.as_deref().unwrap_or_default());
+    let is_in = |folders: &[&str]| folders.iter().any(|folder| path.contains(folder));
+    // A user's Python or Rust function may have any name.
+    let is_native = !path.ends_with(".py") && !path.ends_with(".rs");
+    let is_plumbing = PLUMBING.iter().any(|start| frame.function.starts_with(start));
+    match frame.line {
+        _ if is_native && (is_plumbing || is_in(&INTERPRETER_PATHS)) => Role::Plumbing,
+        None => Role::Binary,
+        Some(_) if is_in(&LIBRARY_PATHS) => Role::Library,
+        Some(_) => Role::User,
+    }
+}
+
+/// A C++ function's name is followed by its parameters' types, which bury it.
+fn without_parameters(function: &str) -> String {
+    let function = function.replace("(anonymous namespace)::", "");
+    let is_signature = [")", ") const", "]"].iter().any(|end| function.ends_with(end));
+    match function.split_once('(') {
+        Some((name, _)) if is_signature && name.contains("::") => name.to_owned(),
+        _ => function,
+    }
+}
