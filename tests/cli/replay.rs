@@ -1,27 +1,12 @@
-//! `graphpool replay`, as a script would run it.
+//! `graphpool replay`.
 
 use std::fs;
-use std::process::Command;
 
-use serde_json::Value;
+use serde_json::json;
 
-struct Run {
-    code: i32,
-    stdout: String,
-    stderr: String,
-    folder: tempfile::TempDir,
-}
+use crate::{Run, alloc, file, free, graphpool, sample, segment};
 
 impl Run {
-    fn json(&self) -> Value {
-        assert_eq!(self.code, 0, "{}", self.stderr);
-        serde_json::from_str(&self.stdout).unwrap()
-    }
-
-    fn file(&self, name: &str) -> String {
-        fs::read_to_string(self.folder.path().join(name)).unwrap()
-    }
-
     fn placements(&self) -> Vec<Vec<u64>> {
         let csv = self.file("out.csv");
         let rows = csv.strip_prefix("id,address,bytes\n").unwrap().lines();
@@ -31,14 +16,7 @@ impl Run {
 
 /// Saves `trace` as `in.trace`, and runs `graphpool replay` with `arguments` beside it.
 fn replay(trace: &str, arguments: &str) -> Run {
-    let folder = tempfile::tempdir().unwrap();
-    fs::write(folder.path().join("in.trace"), trace).unwrap();
-    let mut command = Command::new(env!("CARGO_BIN_EXE_graphpool"));
-    let output =
-        command.arg("replay").args(arguments.split(' ')).current_dir(&folder).output().unwrap();
-    let [stdout, stderr] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Run { code: output.status.code().unwrap(), stdout, stderr, folder }
+    graphpool(&format!("replay {arguments}"), &[("in.trace", trace.into())])
 }
 
 #[test]
@@ -61,7 +39,7 @@ fn the_result_has_the_promised_keys_and_rows() {
     let run = replay(trace, "in.trace --device host --json --placements out.csv");
     let mut json = run.json();
     assert!(json["ns_per_call"].take().as_f64().unwrap() > 0.0);
-    let expected = serde_json::json!({
+    let expected = json!({
         "device": "host", "calls": 5, "captures": 1, "peak_live_bytes": 3_000_100,
         "peak_reserved_bytes": 6 << 20, "reserved_bytes": 6 << 20, "ns_per_call": null,
     });
@@ -110,4 +88,36 @@ fn bad_input_exits_with_2_and_loses_nothing() {
         assert_eq!((run.code, &run.stdout[..], &run.file("in.trace")[..]), (2, "", trace));
         assert!(run.stderr.contains(cause), "{}", run.stderr);
     }
+}
+
+#[test]
+fn a_snapshot_replays_with_the_peak_that_inspect_finds() {
+    for (name, calls, captures) in [
+        ("out-of-memory", 308 + 280, 0),
+        ("two-streams-expandable", 302, 0),
+        ("workspace-in-graph-pool", 17 + 5, 1),
+    ] {
+        let files = [("in", sample(name))];
+        let json = graphpool("replay in --device host --json", &files).json();
+        assert_eq!((&json["calls"], &json["captures"]), (&json!(calls), &json!(captures)));
+        let report = graphpool("inspect in --json", &files).output();
+        assert_eq!(json["peak_live_bytes"], report["peak"]["live_bytes"]);
+    }
+}
+
+#[test]
+fn blocks_older_than_a_history_are_allocated_first() {
+    let segments = [segment(0, 0, &[(512, "kept.py"), (1024, "new.py")])];
+    let files = [("in", file(&segments, &[free(512, 2048), alloc(512, 1024, "new.py")]))];
+    let run = graphpool("replay in --json --placements out.csv", &files);
+    assert_eq!((&run.json()["calls"], &run.json()["peak_live_bytes"]), (&json!(4), &json!(2560)));
+    assert_eq!(run.placements().iter().map(|row| row[2]).collect::<Vec<_>>(), [2048, 512, 1024]);
+}
+
+#[test]
+fn a_snapshots_failures_name_the_event() {
+    let run = graphpool("replay in --limit 4MiB", &[("in", sample("out-of-memory"))]);
+    assert_eq!(run.code, 1);
+    assert!(run.stderr.starts_with("error: in: event 2: out of memory"), "{}", run.stderr);
+    graphpool("replay in", &[("in", file(&[], &[]))]).assert_refused("no history to replay");
 }

@@ -1,0 +1,61 @@
+//! What all the commands do with their inputs and outputs.
+
+use serde_json::json;
+
+use crate::{alloc, file, graphpool, sample, segment};
+
+#[test]
+fn a_bad_snapshot_exits_with_2_and_writes_nothing() {
+    let good = sample("out-of-memory");
+    let files = [("bad", good[..9000].to_vec()), ("good", good), ("out", b"before".to_vec())];
+    for command in ["inspect good bad", "diff good bad", "view bad -o out", "replay bad"] {
+        let run = graphpool(command, &files);
+        run.assert_refused("error: bad: the file is truncated");
+        assert_eq!(
+            (run.file("out"), run.folder.path().read_dir().unwrap().count()),
+            ("before".into(), 3)
+        );
+    }
+    graphpool("inspect missing", &[]).assert_refused("cannot read missing");
+    graphpool("inspect .", &[]).assert_refused("cannot read .");
+}
+
+#[test]
+fn a_page_never_replaces_its_snapshot() {
+    let files = [("in", file(&[], &[]))];
+    let run = graphpool("view in -o ./in", &files);
+    run.assert_refused("would overwrite the snapshot");
+    assert_eq!(run.file("in").as_bytes(), files[0].1);
+    graphpool("view in -o no/such.html", &files).assert_refused("cannot write no/such.html");
+    assert!(graphpool("view in -o /dev/stdout", &files).stdout.starts_with("<!doctype html>"));
+}
+
+#[test]
+fn names_cannot_command_a_terminal() {
+    let name = "\x1B[2J\u{9B}31m\r\n\u{202E}x";
+    let header = json!({"device_name": name, "pools": [{"id": [1, 0], "name": name}]});
+    let events = [alloc(0, 512, name), json!({"action": "oom", "size": 512})];
+    let segments = [segment(0, 1, &[(512, name)])];
+    let hostile = json!({"graphpool": header, "segments": segments, "device_traces": [events]});
+    let files = [("in", hostile.to_string().into()), ("empty", file(&[], &[]))];
+    for command in ["inspect in", "inspect in empty", "diff empty in", "diff empty in --json"] {
+        let text = graphpool(command, &files).stdout;
+        assert!(text.contains(r"\u{1b}[2J"), "{text}");
+        assert!(text.chars().all(|c| c == '\n' || (' '..='~').contains(&c)), "{text:?}");
+    }
+}
+
+#[test]
+fn a_file_may_have_several_devices() {
+    let mut second = segment(4096, 0, &[(1024, "b.py")]);
+    second["device"] = json!(1);
+    let files = [("in", file(&[segment(0, 0, &[(512, "a.py")]), second], &[]))];
+    let json = graphpool("inspect in --json", &files).json();
+    assert_eq!([&json["reserved_bytes"], &json["devices"][1]["reserved_bytes"]], [1536, 1024]);
+
+    let largest = graphpool("diff in in --json", &files);
+    assert_eq!(largest.json()["reserved_bytes"]["new"], 1024);
+    assert!(largest.stderr.contains("has devices [0, 1]; using 1"), "{}", largest.stderr);
+    assert_eq!(graphpool("diff in in --json --gpu 0", &files).json()["reserved_bytes"]["new"], 512);
+    graphpool("diff in in --gpu 2", &files).assert_refused("--gpu must be one of [0, 1]");
+}

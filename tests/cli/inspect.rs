@@ -1,0 +1,130 @@
+//! `graphpool inspect`.
+
+use serde_json::{Value, json};
+
+use crate::{MIB, alloc, file, free, graphpool, sample, segment};
+
+fn report(file: Vec<u8>) -> Value {
+    graphpool("inspect in --json", &[("in", file)]).output()
+}
+
+fn oom(size: u64, device_free: u64) -> Value {
+    json!({"action": "oom", "size": size, "device_free": device_free})
+}
+
+#[test]
+fn the_promised_keys_have_pytorchs_own_totals() {
+    let run = graphpool("inspect in --json", &[("in", sample("two-streams-expandable"))]);
+    let json = run.json();
+    let totals = ["reserved_bytes", "allocated_bytes", "segments", "events"].map(|key| &json[key]);
+    assert_eq!(totals, [465_567_744, 126_932_992, 3, 458]);
+    assert_eq!(json["pools"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn hoarded_blocks_are_blamed_for_running_out() {
+    let run = graphpool("inspect in", &[("in", sample("out-of-memory"))]);
+    assert_eq!(run.code, 1);
+    insta::assert_snapshot!(run.stdout.split("\n\npool").next().unwrap(), @r"
+    in: device 0
+    737.1 MiB allocated, 770.0 MiB reserved in 20 segments; 893 events
+
+    out of memory: train.py:79 (<module>) asked for 48.0 MiB
+      770.0 MiB was reserved, and 737.1 MiB of it (96%) was live
+      the device had 70.7 GiB free, so a limit on this process was reached
+      train.py:79 (<module>) held 85% of that: 624.0 MiB in 13 blocks of 48.0 MiB, with no free on record
+        > train.py:79 (<module>)
+    help: free these blocks sooner, or make them smaller
+    ");
+}
+
+#[test]
+fn a_workspace_is_a_finding_only_in_a_graphs_pool() {
+    let json = report(sample("workspace-in-graph-pool"));
+    let findings = json["findings"].as_array().unwrap();
+    assert!(findings.iter().all(|finding| finding["holder"]["pool"] == "(1, 0)"));
+    let holder = &findings[0]["holder"];
+    assert_eq!(
+        (&holder["bytes"], &holder["site"]),
+        (&json!(32 * MIB), &json!("train.py:72 (<module>)"))
+    );
+    assert_eq!(holder["stack"][1], "at::cuda::getCurrentCUDABlasHandle");
+    // An output is not, whatever the user has called the folder.
+    assert_eq!(
+        report(file(&[segment(0, 1, &[(MIB, "/workspace/a.py")])], &[]))["findings"],
+        json!([])
+    );
+}
+
+#[test]
+fn each_cause_of_running_out_is_told_from_the_others() {
+    let halves = |other| [(4 * MIB, "a.py"), (3 * MIB, other), (4 * MIB, "a.py"), (3 * MIB, other)];
+    for (segment, request, cause) in [
+        (segment(0, 0, &halves("b.py")), 4, "live_blocks"),
+        (segment(0, 0, &halves("free")), 7, "live_blocks"),
+        (segment(0, 0, &halves("free")), 4, "fragmentation"),
+        (segment(0, 0, &halves("pending")), 4, "pending_frees"),
+        (segment(0, 1, &halves("held")), 4, "graphs"),
+        (segment(0, 1, &halves("free")), 4, "graphs"),
+        (segment(0, 0, &halves("free")), 15, "request_too_large"),
+    ] {
+        let json = report(file(&[segment], &[oom(request * MIB, 0)]));
+        assert_eq!(json["findings"][0]["cause"], cause, "{json:#}");
+    }
+    let header = json!({"capacity": 100 * MIB, "out_of_memory": {"size": MIB, "device_free": 0}});
+    let crowded = json!({"graphpool": header, "segments": [segment(0, 0, &halves("b.py"))]});
+    assert_eq!(report(crowded.to_string().into())["findings"][0]["cause"], "other_users");
+}
+
+#[test]
+fn a_failure_is_explained_by_what_was_live_then() {
+    let events =
+        [alloc(0, 8 * MIB, "gone.py"), oom(MIB, 0), free(0, 8 * MIB), alloc(0, 512, "a.py")];
+    let json = report(file(&[segment(0, 0, &[(512, "a.py"), (8 * MIB - 512, "free")])], &events));
+    assert_eq!(json["findings"][0]["holder"]["site"], "gone.py:1 (f)");
+}
+
+#[test]
+fn the_peak_counts_blocks_that_are_older_than_the_history() {
+    let segments = [segment(0, 0, &[(512, "old.py"), (7680, "free")])];
+    let events = [alloc(4096, 4096, "new.py"), free(512, 1024), free(4096, 4096)];
+    let json = report(file(&segments, &events));
+    assert_eq!((&json["peak"]["event"], &json["peak"]["live_bytes"]), (&json!(1), &json!(5632)));
+    let holders = json["peak"]["holders"].as_array().unwrap();
+    let sites: Vec<_> = holders.iter().map(|holder| &holder["site"]).collect();
+    assert_eq!(sites, ["new.py:1 (f)", "(no stack)", "old.py:1 (f)"]);
+    assert_eq!(json["missing"], json!(["begins mid-run"]));
+}
+
+#[test]
+fn the_users_line_is_blamed_and_not_a_librarys() {
+    let mut segment = segment(0, 0, &[(512, "")]);
+    segment["blocks"][0]["frames"] = json!([
+        {"name": "candle::zeros", "filename": "/home/u/.cargo/registry/src/candle/lib.rs", "line": 5},
+        {"name": "engine::cache", "filename": "src/cache.rs", "line": 88},
+        {"name": "engine::main", "filename": "src/main.rs", "line": 3},
+    ]);
+    let holder = &report(file(&[segment], &[]))["pools"][0]["holders"][0];
+    assert_eq!(holder["site"], "src/cache.rs:88 (engine::cache)");
+    assert!(holder["via"].as_str().unwrap().ends_with("(candle::zeros)"));
+}
+
+#[test]
+fn ranks_are_shown_side_by_side() {
+    let rank = |rank: u64, cache| {
+        let segments = [segment(0, 0, &[(MIB, "model.py"), (cache * MIB, "cache.py")])];
+        json!({"graphpool": {"rank": rank}, "segments": segments}).to_string().into()
+    };
+    let files = [("a", rank(10, 9)), ("b", rank(2, 1)), ("c", rank(3, 2))];
+    insta::assert_snapshot!(graphpool("inspect a b c", &files).stdout, @r"
+      #   allocated  reserved  peak live  events  snapshot
+      #0    2.0 MiB   2.0 MiB    2.0 MiB       0  b: rank 2, device 0
+      #1    3.0 MiB   3.0 MiB    3.0 MiB       0  c: rank 3, device 0
+      #2   10.0 MiB  10.0 MiB   10.0 MiB       0  a: rank 10, device 0
+
+    where they differ:
+           least   median        most  pool     call site
+      1.0 MiB #0  2.0 MiB  9.0 MiB #2  default  cache.py:1 (f)
+    ");
+    assert_eq!(graphpool("inspect a b c --json", &files).json()[1]["rank"], 2);
+}
