@@ -13,14 +13,19 @@ macro_rules! suite {
 
 mod allocation;
 mod attach;
+mod audit;
 mod bad_input;
 mod branches;
 mod capture;
 mod checkpoints;
 mod cudarc_streams;
+mod foreign_nodes;
+mod guards;
+mod leak_scopes;
 mod leaks;
 mod lifetimes;
 mod limits;
+mod loans;
 mod model;
 mod outputs;
 mod rig;
@@ -41,13 +46,17 @@ type Test = (&'static str, &'static str, fn(&Rig));
 const ON_BOTH: &[&[Test]] = &[
     allocation::TESTS,
     attach::TESTS,
+    audit::TESTS,
     bad_input::TESTS,
     branches::TESTS,
     capture::TESTS,
     checkpoints::TESTS,
+    guards::TESTS,
+    leak_scopes::TESTS,
     leaks::TESTS,
     lifetimes::TESTS,
     limits::TESTS,
+    loans::TESTS,
     model::TESTS,
     outputs::TESTS,
     sharing::TESTS,
@@ -71,7 +80,9 @@ fn main() {
             Ok(())
         }));
     }
-    for (module, test, body) in [&ON_BOTH.concat(), cudarc_streams::TESTS].concat() {
+    for (module, test, body) in
+        [&ON_BOTH.concat(), cudarc_streams::TESTS, foreign_nodes::TESTS].concat()
+    {
         let trial = Trial::test(name("cuda", module, test), move || {
             Rig::run(Device::cuda(0)?, body);
             Ok(())

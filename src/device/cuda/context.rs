@@ -37,13 +37,15 @@ impl Cuda {
             capacity: capacity as u64,
             virtual_memory: memory::is_supported(device),
             event_latency: Duration::from_micros(50),
+            poison_reach: u64::MAX,
         };
         let cuda = Self {
             library,
             device,
             context: context as u64,
             probes: Mutex::default(),
-            gather: OnceLock::new(),
+            copy_kernels: OnceLock::new(),
+            check_kernel: OnceLock::new(),
         };
         Ok((cuda, properties))
     }

@@ -10,6 +10,8 @@ pub struct TreeOptions {
     pub(super) max_rerecordings: usize,
     pub(super) max_path: usize,
     pub(super) stacks: bool,
+    pub(super) lenient: bool,
+    pub(super) first_run_outside: bool,
 }
 
 impl Default for TreeOptions {
@@ -21,6 +23,8 @@ impl Default for TreeOptions {
             max_rerecordings: 8,
             max_path: 256,
             stacks: true,
+            lenient: false,
+            first_run_outside: false,
         }
     }
 }
@@ -57,6 +61,17 @@ impl TreeOptions {
     /// As [`CaptureOptions::stacks`](crate::CaptureOptions::stacks), for warm-ups and recordings.
     pub fn stacks(self, stacks: bool) -> Self {
         Self { stacks, ..self }
+    }
+
+    /// As [`CaptureOptions::lenient`](crate::CaptureOptions::lenient), for recordings.
+    pub fn lenient(self, lenient: bool) -> Self {
+        Self { lenient, ..self }
+    }
+
+    /// Whether the first call with each key runs outside the pool, before the one that warms up; it does
+    /// not by default. This is for a framework that makes caches on first use, which would be leaks.
+    pub fn first_run_outside(self, first_run_outside: bool) -> Self {
+        Self { first_run_outside, ..self }
     }
 }
 
@@ -96,6 +111,8 @@ pub struct TreeStats {
     pub uncaptured_for_path: u64,
     /// Calls that ran uncaptured because no eviction could make room.
     pub uncaptured_for_budget: u64,
+    /// Calls that ran uncaptured because of [`TreeOptions::first_run_outside`].
+    pub uncaptured_for_first_run: u64,
 }
 
 /// Why a call runs uncaptured.

@@ -64,6 +64,8 @@ pub fn main(args: &Args) -> Result<(), Failure> {
         .map_err(|error| Failure::BadInput(format!("cannot use the GPU: {error}")))?;
     let alloc = Allocator::new(&device);
     alloc.set_limit(args.limit);
+    // Guard bytes would change the sizes, and so make them depend on the build.
+    alloc.set_checks(graphpool::Checks::Audit);
 
     let name = text::path(&args.file);
     let progress = files::progress(format!("replaying {name}"));
