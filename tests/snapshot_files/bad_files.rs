@@ -43,6 +43,15 @@ fn a_file_cut_anywhere_is_called_truncated() {
 }
 
 #[test]
+fn a_long_file_is_found_truncated_without_being_read() {
+    // Reading it would stop at the first zero, with another error.
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, b"\x80\x04").unwrap();
+    file.as_file().set_len(1 << 30).unwrap();
+    assert!(matches!(Snapshot::open(&file), Err(ReadError::Truncated)));
+}
+
+#[test]
 fn other_kinds_of_file_are_told_apart() {
     assert_refused("", "empty");
     assert_refused("alloc 0 8 0", "not a snapshot: expected a pickle");
@@ -104,7 +113,10 @@ fn sizes_are_refused_before_room_is_made() {
     assert_refused(r#"[{"device": 4000000000}]"#, "limit of 256 devices");
     let sparse = tempfile::NamedTempFile::new().unwrap();
     sparse.as_file().set_len(Snapshot::MAX_FILE_BYTES + 1).unwrap();
-    assert!(matches!(Snapshot::open(&sparse), Err(ReadError::OverLimit { what: "bytes", .. })));
+    assert!(matches!(
+        Snapshot::open(&sparse),
+        Err(ReadError::OverLimit { limit: 0x2_0000_0000, .. })
+    ));
 }
 
 #[test]

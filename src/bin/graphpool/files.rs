@@ -10,7 +10,7 @@ use graphpool::snapshot::{ReadError, Snapshot};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Failure;
-use crate::text::{self, Bytes};
+use crate::text;
 
 /// An open input file.
 pub struct Input {
@@ -36,19 +36,17 @@ impl Input {
     pub fn snapshots(self) -> Result<Vec<Snapshot>, Failure> {
         let Self { name, reader } = self;
         let length = reader.get_ref().metadata().map_or(0, |file| file.len());
-        if length > Snapshot::MAX_FILE_BYTES {
-            let (length, most) = (Bytes(length), Bytes(Snapshot::MAX_FILE_BYTES));
-            let cause = format!("the file is too large: it has {length}, and the limit is {most}");
-            return Err(Failure::BadInput(format!("{name}: {cause}")));
-        }
         let bar = progress(format!("reading {name}"));
         if length > 0 {
             bar.set_length(length);
             bar.set_style(style("{spinner} {msg} {wide_bar} {bytes} of {total_bytes}"));
         }
-        Snapshot::read_devices(bar.wrap_read(reader)).map_err(|error| match error {
-            ReadError::Io(error) => cannot_read(&name, &error),
-            error => Failure::BadInput(format!("{name}: {error}")),
+        let screened = Snapshot::screen(reader.get_ref());
+        screened.and_then(|()| Snapshot::read_devices(bar.wrap_read(reader))).map_err(|error| {
+            match error {
+                ReadError::Io(error) => cannot_read(&name, &error),
+                error => Failure::BadInput(format!("{name}: {error}")),
+            }
         })
     }
 }
@@ -118,10 +116,11 @@ pub fn write(
     };
     let write = || {
         // A pipe or `/dev/stdout` is written to, and not replaced.
-        if fs::metadata(path).is_ok_and(|file| !file.is_file()) {
+        let is_descriptor = path.starts_with("/dev/fd") || path.parent() == Some("/dev".as_ref());
+        if is_descriptor || fs::metadata(path).is_ok_and(|file| !file.is_file()) {
             return fill(&File::create(path)?);
         }
-        // And so is what a link points to.
+        // A link stays, and what it points to is replaced.
         let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let mode =
             fs::metadata(&path).map_or(Permissions::from_mode(0o666), |old| old.permissions());

@@ -4,7 +4,7 @@
 
 use super::{ReadError, Result};
 
-pub(super) const FILE_BYTES: Limit = Limit { most: 8 << 30, what: "bytes" };
+pub(super) const FILE_BYTES: Limit = Limit { most: 8 << 30, what: "bytes (8 GiB)" };
 pub(super) const DEPTH: Limit = Limit { most: 64, what: "levels of nesting" };
 pub(super) const STRING_BYTES: Limit = Limit { most: 16 << 20, what: "bytes in one string" };
 pub(super) const OBJECTS: Limit = Limit { most: 1 << 27, what: "lists, dicts and strings" };

@@ -14,6 +14,7 @@ mod tree;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::{Snapshot, opcode};
@@ -73,8 +74,29 @@ impl Snapshot {
     /// Like [`read`](Self::read), from the file at `path`.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let file = File::open(path)?;
-        limits::FILE_BYTES.check(file.metadata()?.len())?;
+        Self::screen(&file)?;
         Self::read(file)
+    }
+
+    /// Refuses at once a file whose size or last bytes show that a long read would fail.
+    /// [`open`](Self::open) does this itself.
+    pub fn screen(file: &File) -> Result<()> {
+        let length = file.metadata()?.len();
+        limits::FILE_BYTES.check(length)?;
+        // Reading a short file is quick too, and gives a more exact cause.
+        if length < 16 << 20 {
+            return Ok(());
+        }
+        let (mut first, mut tail) = ([0], [0; 256]);
+        file.read_exact_at(&mut first, 0)?;
+        file.read_exact_at(&mut tail, length - 256)?;
+        let end = match first {
+            [opcode::PROTO] => opcode::STOP,
+            [b'{'] => b'}',
+            _ => return Ok(()),
+        };
+        let is_whole = tail.trim_ascii_end().last().is_none_or(|&last| last == end);
+        if is_whole { Ok(()) } else { Err(ReadError::Truncated) }
     }
 
     /// Like [`read`](Self::read), for a file of PyTorch's that may describe several devices. Returns

@@ -1,12 +1,12 @@
 //! Pickle's stack machine, less every opcode that names or calls Python code.
 
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use super::tree::{Kind, Tree, Value};
 use super::{ReadError, Result, invalid, limits};
 use crate::snapshot::opcode as op;
 
-pub(super) fn parse(input: impl Read) -> Result<(Tree, Value)> {
+pub(super) fn parse(input: BufReader<impl Read>) -> Result<(Tree, Value)> {
     let mut machine = Machine {
         input,
         offset: 0,
@@ -27,7 +27,7 @@ pub(super) fn parse(input: impl Read) -> Result<(Tree, Value)> {
 }
 
 struct Machine<R> {
-    input: R,
+    input: BufReader<R>,
     offset: u64,
     tree: Tree,
     stack: Vec<Value>,
@@ -207,14 +207,23 @@ impl<R: Read> Machine<R> {
     }
 
     fn read<const N: usize>(&mut self) -> Result<[u8; N]> {
-        let mut bytes = [0; N];
         self.offset += N as u64;
+        // `read_exact` is not inlined, and would take a quarter of the whole read.
+        if let Some(&bytes) = self.input.buffer().first_chunk() {
+            self.input.consume(N);
+            return Ok(bytes);
+        }
+        let mut bytes = [0; N];
         self.input.read_exact(&mut bytes).map_err(ended).map(|()| bytes)
     }
 }
 
+/// Of at most 8 bytes.
+#[inline]
 fn little_endian(bytes: &[u8]) -> u64 {
-    bytes.iter().rev().fold(0, |int, &byte| int << 8 | u64::from(byte))
+    let mut padded = [0; 8];
+    padded[..bytes.len()].copy_from_slice(bytes);
+    u64::from_le_bytes(padded)
 }
 
 fn ended(error: io::Error) -> ReadError {

@@ -1,24 +1,21 @@
 //! What the page is given. Its size is bounded, however long the history.
 //!
 //! The page knows only some moments, its *samples*: all of a short history, and of a long one the
-//! peak of each stretch. Totals are exact at every sample. Of the blocks that are live at any, it
-//! gets those that cover the most of the chart.
+//! peak of each stretch. It gets the blocks that are live at any sample, or if those are too many,
+//! the ones that cover the most of the chart. Totals are always exact.
 
 use std::cmp::Reverse;
 use std::hash::Hash;
 use std::ops::Range;
 
 use ahash::AHashMap;
-use graphpool::snapshot::{Action, BlockState, PoolIndex, Snapshot, StackId};
+use graphpool::snapshot::{BlockState, PoolIndex, Snapshot, StackId};
 use serde::Serialize;
 
+use super::samples::{MAX_BLOCKS, Samples, failures};
 use super::spans::spans;
 use crate::analysis::{self, Moment, Sites, Timeline};
 use crate::text::count;
-
-const MAX_SAMPLES: Moment = 20_000;
-const MAX_BLOCKS: usize = 200_000;
-const MAX_FAILURES: usize = 100;
 
 /// Rows are arrays, to keep the page small. `page.js` names their fields.
 #[derive(Serialize)]
@@ -46,11 +43,11 @@ pub struct Page {
 impl Page {
     pub fn of(file: String, snapshot: &Snapshot) -> Self {
         let (timeline, failures) = (Timeline::of(snapshot), failures(snapshot));
-        let samples = Samples::of(&timeline, failures.iter().map(|&(moment, ..)| moment));
+        let samples = Samples::of(&timeline, &failures);
         let (mut pools, mut stacks) = (Table::default(), Table::default());
         let mut caveats = analysis::caveats(&snapshot.missing);
-        if samples.0.len() < timeline.live.len() {
-            let (shown, all) = (samples.0.len() as u64, snapshot.events.len() as u64);
+        if samples.count() < timeline.live.len() {
+            let (shown, all) = (samples.count() as u64, snapshot.events.len() as u64);
             caveats.push(format!("{} shown of {}", count(shown, "peak"), count(all, "event")));
         }
 
@@ -119,37 +116,6 @@ impl Page {
     }
 }
 
-/// In order. The first and the last moment are among them.
-struct Samples(Vec<Moment>);
-
-impl Samples {
-    fn of(timeline: &Timeline, also: impl Iterator<Item = Moment>) -> Self {
-        let count = timeline.end() + 1;
-        let stride = count.div_ceil(MAX_SAMPLES);
-        let starts = (0..count).step_by(stride as usize);
-        let peaks = starts.map(|start| timeline.peak(start..count.min(start + stride)));
-        let mut moments: Vec<_> = peaks.chain(also).chain([0, timeline.end()]).collect();
-        moments.sort_unstable();
-        moments.dedup();
-        Self(moments)
-    }
-
-    fn within(&self, moments: &Range<Moment>) -> Range<u64> {
-        let first_from = |moment| self.0.partition_point(|&sample| sample < moment) as u64;
-        first_from(moments.start)..first_from(moments.end)
-    }
-
-    fn rows(&self, snapshot: &Snapshot, timeline: &Timeline) -> Vec<[u64; 4]> {
-        let first = snapshot.events.iter().map(|event| event.time_us).find(|&time| time > 0);
-        let rows = self.0.iter().map(|&moment| moment as usize).map(|at| {
-            let time = snapshot.events[..at].last().map_or(0, |event| event.time_us);
-            let time = time.saturating_sub(first.unwrap_or(0));
-            [at as u64, time, timeline.live[at], timeline.reserved[at]]
-        });
-        rows.collect()
-    }
-}
-
 struct Block {
     address: u64,
     bytes: u64,
@@ -177,18 +143,6 @@ fn blocks(snapshot: &Snapshot, timeline: &Timeline, samples: &Samples) -> Vec<Bl
         Some(Block { address: block.address, bytes: block.size, samples, pool, stack, state })
     });
     live.chain(held).filter(|block| !block.samples.is_empty()).collect()
-}
-
-/// The last requests that failed, newest first: when, for how much, and by whom.
-fn failures(snapshot: &Snapshot) -> Vec<(Moment, u64, StackId)> {
-    let events = snapshot.events.iter().enumerate().rev();
-    let failed = events.filter(|(_, event)| event.action == Action::OutOfMemory);
-    let recorded = failed.map(|(index, event)| (index as Moment + 1, event.size, event.stack));
-    let end = snapshot.events.len() as Moment;
-    let last = snapshot.out_of_memory.iter().map(|it| (end, it.request, it.stack));
-    let mut failures: Vec<_> = last.chain(recorded).take(MAX_FAILURES).collect();
-    failures.dedup_by_key(|&mut (moment, ..)| moment);
-    failures
 }
 
 fn pool_title(snapshot: &Snapshot, pool: Option<PoolIndex>) -> String {

@@ -1,6 +1,7 @@
 //! `graphpool view`: one HTML file that holds its own data, styles and script.
 
 mod data;
+mod samples;
 mod spans;
 
 use std::path::PathBuf;

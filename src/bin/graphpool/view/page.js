@@ -36,7 +36,9 @@ function set(change) {
   const present = blocks.filter((block) => isAt(block, state.sample));
   const live = present.filter((block) => block.state === LIVE);
   if (state.block && !isAt(state.block, state.sample)) state.block = null;
-  $("moment").textContent = describeSample(state.sample).replace("\n", ": ");
+  const undrawn = live.reduce((rest, block) => rest - block.bytes, samples[state.sample].live);
+  const caveat = undrawn > 0 ? `; ${size(undrawn)} in small blocks is not drawn` : "";
+  $("moment").textContent = describeSample(state.sample).replace("\n", ": ") + caveat;
   drawTimeline();
   drawPools(present);
   listSites(live);
@@ -50,9 +52,11 @@ function listSites(live) {
     const [line, via] = data.sites[site];
     const swatch = make("i");
     swatch.style.background = COLOURS[bands[site]];
-    const name = make("span", line, make("small", via ? ` via ${via}` : ""));
+    // Folders would push the line's number out of sight.
+    const short = (text) => text.replace(/^\S*\//, "");
+    const name = make("span", short(line), make("small", via ? ` via ${short(via)}` : ""));
     const row = make("button", swatch, make("b", size(total)), name);
-    row.title = name.textContent;
+    row.title = via ? `${line} via ${via}` : line;
     row.ariaPressed = site === state.site;
     row.onclick = () => set({ site: site === state.site ? null : site, block: null });
     return row;
@@ -70,7 +74,8 @@ function showDetails(live) {
     const born = block.from ? `allocated by event ${number(samples[block.from].event)}` : "older than the history";
     const died = block.to <= last ? `freed by event ${number(samples[block.to].event)}` : "never freed";
     const life = block.state === LIVE ? `${born}, ${died}` : STATES[block.state];
-    parts.push(make("h2", describeBlock(block)), make("p", `${data.pools[block.pool]}; ${life}`), stackList(block.stack));
+    const about = make("p", `${describeBlock(block)}. ${data.pools[block.pool]}; ${life}.`);
+    parts.push(make("h2", data.sites[block.site][0]), about, stackList(block.stack));
   } else if (site !== null) {
     const stacks = groups(live.filter((block) => block.site === site), (block) => block.stack);
     parts.push(make("h2", data.sites[site][0]));

@@ -73,8 +73,8 @@ function drawTimeline() {
   Object.assign(pen, { globalAlpha: 1, strokeStyle: theme("dim"), fillStyle: theme("dim"), textAlign: "left" });
   path(steps((column) => samples[column.sample].reserved));
   pen.stroke();
-  const middle = samples[columns[columns.length >> 1].sample];
-  pen.fillText("reserved", width / 2, y(middle.reserved) - 4);
+  pen.fillRect(0, -14, 16, 1);
+  pen.fillText("reserved", 20, -10);
 
   const mark = (sample, colour, thickness) => {
     if (!isAt(state, sample)) return;
@@ -133,6 +133,7 @@ function listenToTimeline() {
   const dragged = (event) => pressed !== null && Math.abs(event.offsetX - pressed) > 4;
   canvas.onpointerdown = (event) => {
     pressed = event.offsetX;
+    tip(event, "");
     canvas.setPointerCapture(event.pointerId);
   };
   canvas.onpointermove = (event) => {
