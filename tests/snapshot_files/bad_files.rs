@@ -74,9 +74,13 @@ fn damage_is_located() {
         (r#"{"segments" []}"#, "expected `:`"),
         (r#"{"segments": [],}"#, "expected a key"),
         (r#"{"segments": []} {}"#, "more follows"),
+        (r#"[{"address": 0, "blocks": [{"size": 8, "state": "Live"}]}]"#, "`state` must be"),
         (r#"{"segments": 1}"#, "`segments` must be a list"),
         (r#"[{"address": 0, "blocks": [{"size": -1}]}]"#, "segments[0]: blocks[0]: `size` must be"),
-        (r#"[{"address": 0, "total_size": 9, "blocks": [{"size": 8, "state": ""}]}]"#, "up to 8"),
+        (
+            r#"[{"address": 0, "total_size": 9, "blocks": [{"size": 8, "state": "inactive"}]}]"#,
+            "up to 8",
+        ),
         (r#"[{"address": 18446744073709551615, "total_size": 2}]"#, "more than 64 bits"),
         (r#"{"device_traces": [[{"action": "alloc"}]]}"#, "device_traces[0][0]: `addr` is missing"),
     ] {
@@ -127,7 +131,8 @@ fn sharing_cannot_multiply_the_work() {
     assert_eq!(Snapshot::read(&file[..]).unwrap(), Snapshot::default());
 
     // One segment 20,000 times, which has one block 20,000 times.
-    let block = [b"}\x94(", &text("size")[..], b"K\x01", &text("state"), &text(""), b"u"].concat();
+    let block =
+        [b"}\x94(", &text("size")[..], b"K\x01", &text("state"), &text("inactive"), b"u"].concat();
     let blocks = [b"(", &block[..], &b"h\x00".repeat(20_000), b"l"].concat();
     let segment =
         [b"(", &text("address")[..], b"K\x00", &text("blocks"), &blocks, b"d\x94"].concat();

@@ -164,8 +164,9 @@ impl<'a> Decoder<'a> {
         let state = match fields.need("state", Fields::text)? {
             "active_allocated" => BlockState::Live,
             state if state.starts_with("active") => BlockState::Pending,
-            _ if fields.flag("graph_held") => BlockState::GraphHeld,
-            _ => BlockState::Free,
+            "inactive" if fields.flag("graph_held") => BlockState::GraphHeld,
+            "inactive" => BlockState::Free,
+            _ => return Err(invalid("`state` must be `inactive`, or start with `active`")),
         };
         // Older files keep a block's stack and requested size in a list of its tenants.
         let (tenant, requested) = match fields.list("history")?.first() {
