@@ -43,6 +43,15 @@ fn a_file_cut_anywhere_is_called_truncated() {
 }
 
 #[test]
+fn a_long_file_is_found_truncated_without_being_read() {
+    // Reading it would stop at the first zero, with another error.
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, b"\x80\x04").unwrap();
+    file.as_file().set_len(1 << 30).unwrap();
+    assert!(matches!(Snapshot::open(&file), Err(ReadError::Truncated)));
+}
+
+#[test]
 fn other_kinds_of_file_are_told_apart() {
     assert_refused("", "empty");
     assert_refused("alloc 0 8 0", "not a snapshot: expected a pickle");
@@ -65,9 +74,13 @@ fn damage_is_located() {
         (r#"{"segments" []}"#, "expected `:`"),
         (r#"{"segments": [],}"#, "expected a key"),
         (r#"{"segments": []} {}"#, "more follows"),
+        (r#"[{"address": 0, "blocks": [{"size": 8, "state": "Live"}]}]"#, "`state` must be"),
         (r#"{"segments": 1}"#, "`segments` must be a list"),
         (r#"[{"address": 0, "blocks": [{"size": -1}]}]"#, "segments[0]: blocks[0]: `size` must be"),
-        (r#"[{"address": 0, "total_size": 9, "blocks": [{"size": 8, "state": ""}]}]"#, "up to 8"),
+        (
+            r#"[{"address": 0, "total_size": 9, "blocks": [{"size": 8, "state": "inactive"}]}]"#,
+            "up to 8",
+        ),
         (r#"[{"address": 18446744073709551615, "total_size": 2}]"#, "more than 64 bits"),
         (r#"{"device_traces": [[{"action": "alloc"}]]}"#, "device_traces[0][0]: `addr` is missing"),
     ] {
@@ -104,7 +117,10 @@ fn sizes_are_refused_before_room_is_made() {
     assert_refused(r#"[{"device": 4000000000}]"#, "limit of 256 devices");
     let sparse = tempfile::NamedTempFile::new().unwrap();
     sparse.as_file().set_len(Snapshot::MAX_FILE_BYTES + 1).unwrap();
-    assert!(matches!(Snapshot::open(&sparse), Err(ReadError::OverLimit { what: "bytes", .. })));
+    assert!(matches!(
+        Snapshot::open(&sparse),
+        Err(ReadError::OverLimit { limit: 0x2_0000_0000, .. })
+    ));
 }
 
 #[test]
@@ -115,7 +131,8 @@ fn sharing_cannot_multiply_the_work() {
     assert_eq!(Snapshot::read(&file[..]).unwrap(), Snapshot::default());
 
     // One segment 20,000 times, which has one block 20,000 times.
-    let block = [b"}\x94(", &text("size")[..], b"K\x01", &text("state"), &text(""), b"u"].concat();
+    let block =
+        [b"}\x94(", &text("size")[..], b"K\x01", &text("state"), &text("inactive"), b"u"].concat();
     let blocks = [b"(", &block[..], &b"h\x00".repeat(20_000), b"l"].concat();
     let segment =
         [b"(", &text("address")[..], b"K\x00", &text("blocks"), &blocks, b"d\x94"].concat();
