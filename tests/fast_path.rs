@@ -1,38 +1,16 @@
 //! What the warm fast path does not do.
-#![allow(unsafe_code)]
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
+mod counting;
 
+use counting::ALLOCATIONS;
 use graphpool::{Allocator, Checks, Device, HostOptions, raw};
-
-thread_local!(static HOST_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: this only counts, and leaves the work to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HOST_ALLOCATIONS.set(HOST_ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's duties are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static GLOBAL: Counting = Counting;
 
 #[test]
 fn it_makes_no_host_allocation_and_no_device_call() {
     let device = Device::host(HostOptions::default());
     let (alloc, stream) = (Allocator::new(&device), device.new_stream().unwrap());
     alloc.set_checks(Checks::Audit);
-    let costs = || (HOST_ALLOCATIONS.get(), device.host_control().unwrap().calls());
+    let costs = || (ALLOCATIONS.get(), device.host_control().unwrap().calls());
     let work = || {
         for bytes in [1, 4096, 1 << 20, 50 << 20] {
             let buffer = alloc.allocate(bytes, &stream).unwrap();

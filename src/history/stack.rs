@@ -13,7 +13,11 @@ impl Stack {
     pub(crate) fn take() -> Self {
         let mut addresses = Addresses::new();
         unwind(&mut addresses);
-        Self(addresses[..].into())
+        Self::of(&addresses)
+    }
+
+    pub(crate) fn of(addresses: &[usize]) -> Self {
+        Self(addresses.into())
     }
 
     pub(crate) fn addresses(&self) -> &[usize] {

@@ -7,12 +7,13 @@ use super::core::Core;
 use super::directory;
 use super::guards::{GUARD, Watch};
 use super::lane::{Birth, BlockRef, Lane, LaneRef, Request, Slot};
+use super::observers::FailedRequest;
 use super::reclaim::{self, Goal};
 use super::routes::{self, Target};
 use super::waitlist::Fences;
 use crate::device::{CaptureStatus, DeviceErrorKind, Patience, Stream};
 use crate::heap::MAX_LEN;
-use crate::history::Stack;
+use crate::history::{Addresses, Stack, unwind};
 use crate::{Checks, Error, Result};
 
 /// A new block and its address.
@@ -32,7 +33,8 @@ impl Core {
             && *stream.device() == self.device
             && let Some(lane) = directory::recent_lane_for(self.id, stream.key())
             && let Some(mut lane) = lane.lock()
-            && let Some(slot) = lane.take(request)
+            && let Some(slot) =
+                if lane.tape.watches() { lane.take_on_tape(request) } else { lane.take(request) }
         {
             return Ok(Some((lane.block_ref(slot), lane.blocks[slot].address)));
         }
@@ -51,7 +53,12 @@ impl Core {
             1..=MAX_LEN => {}
             bytes => return Err(Error::AbsurdSize { bytes: bytes as usize }),
         }
+        let mut stack = Addresses::new();
         let mut order = self.route(request, stream)?;
+        if order.keeps_stack || self.history.takes_stacks() {
+            unwind(&mut stack);
+            order.stack = &stack;
+        }
         if order.request.guarded {
             return self.allocate_guarded(order).map(Some);
         }
@@ -70,7 +77,12 @@ impl Core {
         }
         self.device.sweep();
         tracing::trace!(bytes = order.request.bytes, "no cached block fits");
-        self.grow_and_take(order)
+        let (lane, result) = self.grow_and_take(order);
+        if let Err(Error::OutOfMemory(report)) = &result {
+            let (site, stack) = (order.request.site, Stack::take());
+            FailedRequest { core: self, report, lane, site, stack: stack.addresses() }.announce();
+        }
+        result
     }
 
     /// Decides which pool a request is for, and whether it is guarded.
@@ -95,19 +107,23 @@ impl Core {
                 // Our kernels must stay out of a capture that no pool is attached to.
                 Place::Stream => self.wants_guards()? && stream.status()? == CaptureStatus::None,
             };
-        let wants_stack = target.map_or(request.guarded, |target| target.stacks);
-        let stack = if wants_stack { Stack::take() } else { Stack::default() };
-        Ok(Order { request, stream, place, stack })
+        let keeps_stack = target.map_or(request.guarded, |target| target.stacks);
+        Ok(Order { request, stream, place, stack: &[], keeps_stack })
     }
 
-    /// Tries ever costlier ways to find memory.
-    fn grow_and_take(self: &Arc<Self>, order: &mut Order<'_>) -> Result<Taken> {
+    /// Also says which lane was asked.
+    fn grow_and_take(self: &Arc<Self>, order: &mut Order<'_>) -> (LaneRef, Result<Taken>) {
         let _slow = self.slow.lock();
         let lane = match order.place {
             Place::Capture(target) => target.lane,
             Place::Persistent(_) => self.open_default_lane(None),
             Place::Stream => self.open_default_lane(Some(order.stream)),
         };
+        (lane, self.find_memory(lane, order))
+    }
+
+    /// Tries ever costlier ways to find memory. Needs `slow`.
+    fn find_memory(&self, lane: LaneRef, order: &mut Order<'_>) -> Result<Taken> {
         reclaim::finish_frees(lane, Patience::Brief)?;
         if let Some(taken) = order.take(lane)? {
             return Ok(taken);
@@ -132,7 +148,7 @@ impl Core {
                 return Ok(taken);
             }
         }
-        Err(self.out_of_memory(lane, bytes))
+        Err(Error::OutOfMemory(Box::new(self.out_of_memory(lane, order.request, order.stack))))
     }
 
     /// `None` if the limit or the device has no room.
@@ -148,7 +164,7 @@ impl Core {
             if after > self.limit().unwrap_or(u64::MAX).min(self.device.capacity()) {
                 return Ok(None);
             }
-            match lane.grow(order.request, self.region_len(order.request)) {
+            match lane.grow(order, self.region_len(order.request)) {
                 Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => return Ok(None),
                 result => result?,
             }
@@ -198,7 +214,10 @@ pub(super) struct Order<'a> {
     pub request: Request,
     pub stream: &'a Stream,
     pub place: Place,
-    stack: Stack,
+    /// Empty unless a check or the history wants it.
+    stack: &'a [usize],
+    /// A check wants the block to have its own copy.
+    keeps_stack: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -243,19 +262,21 @@ impl Order<'_> {
     }
 
     fn finish(&mut self, lane: &mut Lane, slot: Slot) -> Taken {
+        lane.record_allocation(slot, self.stack);
+        let mut stack = Stack::of(if self.keeps_stack { self.stack } else { &[] });
         if let Place::Capture(target) | Place::Persistent(target) = self.place {
             lane.blocks[slot].birth = Some(Box::new(Birth {
                 graph: target.graph,
                 writer: None,
                 stream: self.stream.bind(),
-                stack: std::mem::take(&mut self.stack),
+                stack: std::mem::take(&mut stack),
                 claimed: false,
                 branches: BranchSet::new(),
             }));
         }
         let block = &mut lane.blocks[slot];
         block.epoch = lane.core.routes.epoch();
-        block.watch = self.request.guarded.then(|| Watch::new(std::mem::take(&mut self.stack)));
+        block.watch = self.request.guarded.then(|| Watch::new(stack));
         match self.place {
             Place::Capture(_) => lane.note_birth(slot, self.stream),
             Place::Stream if lane.is_home(self.stream) => {}
@@ -271,11 +292,17 @@ impl Lane {
         self.arenas[request.arena()].growth_for(request.len()).bytes
     }
 
-    fn grow(&mut self, request: Request, region_len: u64) -> crate::device::DeviceResult<()> {
+    fn grow(&mut self, order: &Order<'_>, region_len: u64) -> crate::device::DeviceResult<()> {
+        let request = order.request;
         let arena = &mut self.arenas[request.arena()];
-        let (growth, before) = (arena.growth_for(request.len()), arena.backed());
-        let result = arena.grow(&self.core.device, self.this, growth, region_len);
-        self.account.add_reserved((arena.backed() - before) as i64);
+        let (growth, mut added) = (arena.growth_for(request.len()), 0..0);
+        let result = arena.grow(&self.core.device, self.this, growth, region_len, &mut added);
+        if !added.is_empty() {
+            let ([action, _], bytes) = (arena.backing().actions(), added.end - added.start);
+            let origin = self.tape.origin(request.site, order.stack);
+            self.tape.record(action, added.start, bytes, origin);
+            self.account.add_reserved(bytes as i64);
+        }
         self.tenure.grew();
         result
     }

@@ -7,6 +7,7 @@ use super::directory;
 use super::lane::LaneRef;
 use crate::device::{Device, DeviceResult, PAGE};
 use crate::heap::{Heap, NodeId};
+use crate::snapshot::Action;
 
 /// Larger chunks are quicker to map, but a chunk is released whole or not at all.
 const MAX_CHUNK: u64 = 32 << 20;
@@ -25,6 +26,14 @@ pub enum Backing {
 }
 
 impl Backing {
+    /// The events for memory that is taken, and for memory that is given back.
+    pub(super) fn actions(self) -> [Action; 2] {
+        match self {
+            Self::Virtual => [Action::SegmentMap, Action::SegmentUnmap],
+            Self::Segments => [Action::SegmentAlloc, Action::SegmentFree],
+        }
+    }
+
     /// Gives one chunk back to the device.
     pub(super) fn release(self, device: &Device, chunk: Range<u64>) -> DeviceResult<()> {
         match self {
@@ -85,6 +94,11 @@ impl Arena {
         self.backed
     }
 
+    /// By address, each with whether a graph holds it.
+    pub(super) fn chunks(&self) -> impl Iterator<Item = (Range<u64>, bool)> {
+        self.chunks.iter().map(|(&start, chunk)| (start..chunk.end, chunk.holds > 0))
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.gaps.is_empty() && self.chunks.is_empty()
     }
@@ -101,19 +115,22 @@ impl Arena {
         cheapest.unwrap_or(Growth { gap: None, bytes: len.next_multiple_of(PAGE) })
     }
 
-    /// Carries out `growth`, reserving `region` addresses for `lane` if it needs new ones.
+    /// Carries out `growth`, reserving `region` addresses for `lane` if it needs new ones. What it
+    /// backs goes in `added`, which even after a failure may not be empty.
     pub(super) fn grow(
         &mut self,
         device: &Device,
         lane: LaneRef,
         growth: Growth,
         region: u64,
+        added: &mut Range<u64>,
     ) -> DeviceResult<()> {
         if self.backing == Backing::Segments {
             let span = device.allocate_segment(growth.bytes)?;
             directory::insert(span.clone(), lane);
             let node = self.heap.add_region(span.clone());
             self.heap.free(node);
+            *added = span.clone();
             self.add_chunk(span);
             return Ok(());
         }
@@ -128,6 +145,7 @@ impl Arena {
         let start = self.heap.span(gap).start;
         let (mapped, result) = map_all_or_none(device, start..start + growth.bytes);
         if let Some(end) = mapped.last().map(|chunk| chunk.end) {
+            *added = start..end;
             self.gaps.remove(&start);
             if end < self.heap.span(gap).end {
                 self.gaps.insert(end, self.heap.split(gap, end - start));

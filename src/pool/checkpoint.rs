@@ -9,6 +9,8 @@ use super::lane::{Block, BlockId, Lane, LaneRef, Slot};
 use super::ledger::Tally;
 use super::{Pool, leak_check, reclaim};
 use crate::device::Patience;
+use crate::history::Origin;
+use crate::snapshot::Action;
 use crate::{Error, Result};
 
 /// The blocks that were live in a pool at one moment. It keeps none of them alive.
@@ -162,7 +164,7 @@ impl Lane {
                 let block = &mut self.blocks[slot];
                 // The pool's readers include these.
                 block.users.clear();
-                block.transient = transient;
+                (block.transient, block.pending) = (transient, false);
                 if block.owners == 0 {
                     self.account.add_pending(-(block.len() as i64));
                 } else {
@@ -175,9 +177,23 @@ impl Lane {
         };
         let (freed, allocated) = (mark(demoted, true), mark(promoted, false));
         self.account.exchanged(freed, allocated);
+        if self.tape.is_on() {
+            self.record_moves(demoted, promoted);
+        }
         let graphs = self.graphs_mut();
         graphs.index.take_if(|_| !demoted.is_empty() || !promoted.is_empty());
         graphs.transient = graphs.transient + demoted.len() - promoted.len();
+    }
+
+    /// To the history, a block is allocated for as long as it has its bytes to itself.
+    fn record_moves(&mut self, demoted: &Moved, promoted: &Moved) {
+        for &(_, slot) in demoted {
+            if self.blocks[slot].owners > 0 {
+                self.record_free(slot, Action::FreeRequested, Origin::default());
+            }
+            self.record_free(slot, Action::FreeCompleted, Origin::default());
+        }
+        promoted.iter().for_each(|&(_, slot)| self.record_allocation(slot, &[]));
     }
 }
 

@@ -11,8 +11,10 @@ use super::checks::{Checks, Level};
 use super::guards::Guards;
 use super::lane::{Lane, LaneRef};
 use super::ledger::{Ledger, Scope};
+use super::observers::Observers;
 use super::routes::Routes;
 use crate::device::{Device, Stream, StreamKey};
+use crate::history::History;
 
 /// Every lane holds its core, so a core outlives the allocator's handles while it has memory.
 pub(super) struct Core {
@@ -26,7 +28,10 @@ pub(super) struct Core {
     pub default_ledger: Arc<Ledger>,
     /// `u64::MAX` for none.
     pub limit: AtomicU64,
-    /// Held to grow or shrink any lane, and to open or close one of the default pool.
+    pub history: Arc<History>,
+    pub observers: Observers,
+    /// Held to grow or shrink any lane, to open or close one of the default pool, to change what the
+    /// history does, and to take a snapshot.
     pub slow: Mutex<()>,
     backing: Backing,
     lanes: RwLock<Lanes>,
@@ -52,6 +57,8 @@ impl Core {
             ledger: Ledger::new(Scope::Device),
             default_ledger: Ledger::new(Scope::Pool),
             limit: AtomicU64::new(u64::MAX),
+            history: Arc::default(),
+            observers: Observers::default(),
             slow: Mutex::default(),
             backing,
             lanes: RwLock::default(),
@@ -97,6 +104,7 @@ impl Core {
 
     pub(super) fn add_lane(&self, lane: LaneRef) {
         self.lanes.write().all.push(lane);
+        lane.follow_history();
     }
 
     pub(super) fn forget_lane(&self, lane: LaneRef) {

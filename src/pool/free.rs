@@ -2,10 +2,44 @@
 
 use super::lane::{BlockRef, Lane, LaneGuard, Slot};
 use super::reclaim;
+use crate::history::{Addresses, Origin, unwind};
+use crate::snapshot::Action;
 
 /// Takes one owner from the block at `slot`, and frees it if that was the last.
 #[inline]
-pub(super) fn disown(mut lane: LaneGuard, slot: Slot) {
+pub(super) fn disown(lane: LaneGuard, slot: Slot) {
+    if lane.tape.knows(lane.blocks[slot].serial) {
+        disown_on_tape(lane, slot);
+    } else {
+        let_go(lane, slot, None);
+    }
+}
+
+#[inline(never)]
+fn disown_on_tape(lane: LaneGuard, slot: Slot) {
+    let block = &lane.blocks[slot];
+    if lane.tape.takes_stacks() && block.owners == 1 && !block.transient {
+        disown_with_stack(lane, slot);
+    } else {
+        let_go(lane, slot, Some(Origin::default()));
+    }
+}
+
+#[inline(never)]
+fn disown_with_stack(lane: LaneGuard, slot: Slot) {
+    let (this, mut stack) = (lane.this, Addresses::new());
+    drop(lane);
+    unwind(&mut stack);
+    // The block still has its owner, which keeps the lane open.
+    if let Some(mut lane) = this.lock() {
+        let origin = Origin { site: None, stack: lane.tape.intern(&stack) };
+        let_go(lane, slot, Some(origin));
+    }
+}
+
+/// There is an `origin` if the tape knows the block.
+#[inline(always)]
+fn let_go(mut lane: LaneGuard, slot: Slot, origin: Option<Origin>) {
     let lane_is_plain = lane.graphs.is_none() && !lane.orphaned && !lane.core.routes.any();
     let block = &mut lane.blocks[slot];
     block.owners -= 1;
@@ -19,15 +53,20 @@ pub(super) fn disown(mut lane: LaneGuard, slot: Slot) {
         && !block.guarded
     {
         let (requested, len) = (block.requested, block.len());
+        if let Some(origin) = origin {
+            block.stack = None;
+            let address = block.address;
+            lane.tape.freed(address, requested, origin);
+        }
         lane.account.freed(requested, len);
         lane.vacate(slot);
     } else {
-        free_slowly(lane, slot);
+        free_slowly(lane, slot, origin.unwrap_or_default());
     }
 }
 
 #[inline(never)]
-fn free_slowly(mut lane: LaneGuard, slot: Slot) {
+fn free_slowly(mut lane: LaneGuard, slot: Slot, origin: Origin) {
     let block = &lane.blocks[slot];
     let (requested, len, transient) = (block.requested, block.len(), block.transient);
     if block.birth.is_some() || lane.core.routes.any() {
@@ -37,8 +76,10 @@ fn free_slowly(mut lane: LaneGuard, slot: Slot) {
     if !transient {
         lane.account.freed(requested, len);
         lane.account.add_pending(len as i64);
+        lane.blocks[slot].pending = true;
         lane.poison_own(slot);
         lane.note_private_free(slot);
+        lane.record_free(slot, Action::FreeRequested, origin);
     }
     if lane.blocks[slot].pins > 0 {
         lane.core.routes.note_orphaned_pin();
@@ -73,7 +114,7 @@ impl Lane {
         }
         (block.birth, block.run, block.checked) = (None, 0, false);
         if std::mem::take(&mut block.transient) {
-            block.watch = None;
+            (block.watch, block.stack) = (None, None);
             self.arenas[slot.arena()].heap.remove_region(slot.node());
             self.graphs_mut().transient -= 1;
         } else if block.users.is_empty() {
@@ -92,8 +133,10 @@ impl Lane {
 
     /// Returns a pending block to its heap at once.
     pub(super) fn release(&mut self, slot: Slot) {
-        self.blocks[slot].watch = None;
-        self.account.add_pending(-(self.blocks[slot].len() as i64));
+        self.record_free(slot, Action::FreeCompleted, Origin::default());
+        let block = &mut self.blocks[slot];
+        (block.watch, block.stack, block.pending) = (None, None, false);
+        self.account.add_pending(-(block.len() as i64));
         self.vacate(slot);
     }
 }

@@ -21,7 +21,7 @@ use super::records::Graphs;
 use super::waitlist::{Streams, Waitlist};
 use crate::device::BoundStream;
 use crate::heap::{ALIGN, NodeId};
-use crate::history::Stack;
+use crate::history::{Interned, Stack, Tape};
 
 /// Blocks up to this size have an arena to themselves. Many of them outlive their large neighbours,
 /// and each would split a hole that a large block could have used.
@@ -66,6 +66,9 @@ pub(super) struct Lane {
     pub tenure: Tenure,
     /// The allocator has been dropped, so the last free must release the memory.
     pub orphaned: bool,
+    pub tape: Tape,
+    /// How many trees have its tape paused, whatever the others do.
+    pub left_out: isize,
     serial: u64,
 }
 
@@ -104,6 +107,8 @@ pub(super) struct Block {
     pub raw: bool,
     /// It is an output that has handles, but no longer its bytes: its node is a placeholder.
     pub transient: bool,
+    /// It has lost its owners, but not yet its bytes.
+    pub pending: bool,
     /// We can tell when it has been overwritten: it has a `run`, or its birth has a `writer`.
     pub checked: bool,
     /// Its span has room for guard bytes.
@@ -115,6 +120,8 @@ pub(super) struct Block {
     /// The streams, other than the lane's home, that have used it outside a capture.
     pub users: Streams,
     pub birth: Option<Box<Birth>>,
+    /// Only a block that the tape knows can have one.
+    pub stack: Option<Interned>,
     pub watch: Option<Box<Watch>>,
 }
 
@@ -188,13 +195,20 @@ impl Block {
     }
 }
 
-/// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users, run, birth or
-/// watch. The rest still describes the last block that it was.
+/// A [`Block`] for every [`Slot`]. Where a slot is no block, it has no owners, pins, users, run, birth,
+/// watch or stack, and is not pending. The rest still describes the last block that it was.
 pub(super) struct Blocks([Vec<Block>; 2]);
 
 impl Blocks {
     pub(super) fn live(&self) -> impl Iterator<Item = &Block> {
         self.0.iter().flatten().filter(|block| block.owners > 0 && !block.transient)
+    }
+
+    /// Those that have their bytes: the live ones and the pending ones, each with its arena.
+    pub(super) fn occupants(&self) -> impl Iterator<Item = (usize, &Block)> {
+        let arenas = self.0.iter().enumerate();
+        let all = arenas.flat_map(|(arena, blocks)| blocks.iter().map(move |block| (arena, block)));
+        all.filter(|(_, block)| block.pending || (block.owners > 0 && !block.transient))
     }
 
     /// Those that have an owner or a pin.
@@ -215,6 +229,10 @@ impl Blocks {
             .flatten()
             .filter(|block| block.span().contains(&address))
             .max_by_key(|block| block.serial)
+    }
+
+    pub(super) fn all_mut(&mut self) -> impl Iterator<Item = &mut Block> {
+        self.0.iter_mut().flatten()
     }
 
     /// The block at a used span, unless that is a gap, or a freed block that nothing pins.
@@ -264,12 +282,14 @@ impl Blocks {
             pins: 0,
             raw: false,
             transient: false,
+            pending: false,
             checked: false,
             guarded: false,
             epoch: 0,
             run: 0,
             users: Streams::new(),
             birth: None,
+            stack: None,
             watch: None,
         });
     }
@@ -323,7 +343,7 @@ impl Lane {
         ledger: Arc<Ledger>,
         set_up: impl FnOnce(&mut Lane),
     ) -> LaneRef {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let vacant = VACANT_SHELLS.lock().pop();
         let shell = vacant.unwrap_or_else(|| Box::leak(Box::new(Shell(Mutex::new(None)))));
         let this = LaneRef { shell, id: NEXT_ID.fetch_add(1, Ordering::Relaxed) };
@@ -343,6 +363,8 @@ impl Lane {
             account: Account::open(ledger, core.ledger.clone()),
             tenure: Tenure::Untested,
             orphaned: false,
+            tape: Tape::new(core.history.clone()),
+            left_out: 0,
             serial: 0,
         };
         set_up(&mut lane);
@@ -398,6 +420,11 @@ impl Lane {
 }
 
 impl LaneRef {
+    /// Unique in the process, and not 0.
+    pub(super) fn number(self) -> u64 {
+        self.id
+    }
+
     /// Locks the lane, unless it has gone. A lane stays while it has a block or a pool handle.
     #[inline]
     pub(super) fn lock(self) -> Option<LaneGuard> {
@@ -409,7 +436,11 @@ impl LaneRef {
 
     /// Ends the lane if `is_finished`, and says whether it did.
     pub(super) fn close_if(self, is_finished: impl FnOnce(&Lane) -> bool) -> bool {
-        let closed = self.shell.0.lock().take_if(|lane| lane.this == self && is_finished(lane));
+        let mut shell = self.shell.0.lock();
+        let mut closed = shell.take_if(|lane| lane.this == self && is_finished(lane));
+        // A snapshot that finds the lane gone must find its last events in the ring.
+        closed.iter_mut().for_each(|lane| lane.tape.seal());
+        drop(shell);
         closed.inspect(|_| VACANT_SHELLS.lock().push(self.shell)).is_some()
     }
 }

@@ -244,6 +244,11 @@ impl Account {
         self.ledgers.iter().for_each(|ledger| change(&mut ledger.book.lock().rest));
     }
 
+    /// How many blocks the lane has allocated or restored.
+    pub(super) fn allocations(&self) -> u64 {
+        self.meter.allocations.load(Relaxed)
+    }
+
     /// The sizes of the lane's live blocks.
     pub(super) fn allocated_bytes(&self) -> u64 {
         self.meter.live[1].load(Relaxed)

@@ -4,18 +4,26 @@ use ahash::AHashMap;
 
 use super::arena::Arena;
 use super::core::Core;
-use super::lane::LaneRef;
-use crate::Error;
+use super::lane::{LaneRef, Request};
 use crate::report::{Holder, OutOfMemory};
+use crate::snapshot::Action;
 
 /// How many call sites a report names.
 const HOLDERS: usize = 5;
 
 impl Core {
-    pub(super) fn out_of_memory(&self, asked: LaneRef, request: u64) -> Error {
+    /// Counts and records the failure, and says why it happened. Needs `slow`.
+    pub(super) fn out_of_memory(
+        &self,
+        asked: LaneRef,
+        request: Request,
+        stack: &[usize],
+    ) -> OutOfMemory {
         let (mut pool, mut graph_held, mut by_site) = (String::new(), 0, AHashMap::new());
         let mut hidden_by_capture = false;
-        for lane in self.lanes().into_iter().filter_map(LaneRef::lock) {
+        for mut lane in self.lanes().into_iter().filter_map(LaneRef::lock) {
+            // Even a paused history must show what was live at this moment.
+            lane.catch_up();
             if lane.this == asked {
                 pool = lane.name.to_string();
                 lane.account.update(|stats| stats.out_of_memory_errors += 1);
@@ -42,20 +50,25 @@ impl Core {
         holders.sort_by(|a, b| (b.bytes, a.site, &a.pool).cmp(&(a.bytes, b.site, &b.pool)));
         holders.truncate(HOLDERS);
 
+        let device_free = self.device.free_bytes().ok();
+        if let Some(mut lane) = asked.lock() {
+            let origin = lane.tape.origin(request.site, stack);
+            lane.tape.record(Action::OutOfMemory, device_free.unwrap_or(0), request.len(), origin);
+        }
         let stats = self.ledger.stats();
         let (live, pending) = (stats.allocated_bytes, stats.pending_bytes);
-        Error::OutOfMemory(Box::new(OutOfMemory {
-            request,
+        OutOfMemory {
+            request: request.bytes,
             pool,
             limit: self.limit(),
             capacity: self.device.capacity(),
-            device_free: self.device.free_bytes().ok(),
+            device_free,
             live,
             pending,
             graph_held,
             cached: stats.reserved_bytes.saturating_sub(live + pending + graph_held),
             hidden_by_capture,
             holders,
-        }))
+        }
     }
 }

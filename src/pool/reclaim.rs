@@ -12,6 +12,7 @@ use super::guards;
 use super::lane::{Block, Lane, LaneRef, Slot};
 use super::waitlist::{Fences, Streams, Waitlist};
 use crate::device::{BoundStream, Device, DeviceResult, Patience};
+use crate::history::Origin;
 
 /// Beyond this many lanes, empty ones are closed even if their streams may return.
 const MANY_LANES: usize = 64;
@@ -195,7 +196,12 @@ fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceRe
 
     let Some(mut lane) = this.lock() else { return Ok(()) };
     let before = lane.backed();
-    slots[..gone].iter().for_each(|slot| lane.arenas[slot.arena()].released(slot.node()));
+    for slot in &slots[..gone] {
+        let chunk = lane.arenas[slot.arena()].heap.span(slot.node());
+        lane.arenas[slot.arena()].released(slot.node());
+        let [_, action] = backing.actions();
+        lane.tape.record(action, chunk.start, chunk.end - chunk.start, Origin::default());
+    }
     slots[gone..].iter().for_each(|&slot| lane.vacate(slot));
     let released = before - lane.backed();
     *wanted = wanted.saturating_sub(released);

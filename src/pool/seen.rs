@@ -13,19 +13,20 @@ use crate::report::{BlockInfo, Frame};
 pub(super) struct Seen {
     pub address: u64,
     pub bytes: u64,
-    site: &'static Location<'static>,
-    stack: Stack,
+    pub site: &'static Location<'static>,
+    pub stack: Stack,
 }
 
 impl From<&Block> for Seen {
     fn from(block: &Block) -> Self {
         let born = block.birth.as_ref().map(|birth| &birth.stack);
         let stack = born.or(block.watch.as_ref().map(|watch| &watch.stack));
+        let recorded = block.stack.as_ref().map(|stack| Stack::of(stack.addresses()));
         Self {
             address: block.address,
             bytes: block.requested,
             site: block.site,
-            stack: stack.cloned().unwrap_or_default(),
+            stack: recorded.or_else(|| stack.cloned()).unwrap_or_default(),
         }
     }
 }

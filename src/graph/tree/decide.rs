@@ -65,6 +65,13 @@ impl Tree {
         self.pool.allocator().device().check_stream(call.stream)?;
         call.stream.check_capturable()?;
 
+        let leave_out =
+            |outside| self.pool.leave_out_of_profile(&self.keys[call.key].name, outside);
+        let _left_out = match decision {
+            Decision::FirstRun => leave_out(Some(call.stream)),
+            Decision::WarmUp | Decision::Record(..) => leave_out(None),
+            Decision::Uncaptured(_) | Decision::Refuse(_) => None,
+        };
         let (results, newest) = match decision {
             Decision::Refuse(mismatch) => return Err(self.refusal(&call, mismatch)),
             Decision::FirstRun => {

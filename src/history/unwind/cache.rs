@@ -80,7 +80,8 @@ impl Set {
         static TURN: AtomicU64 = AtomicU64::new(0);
         if tag.leading_zeros() >= Rule::BITS {
             let vacant = self.0.iter().find(|entry| entry.load(Relaxed) == 0);
-            let entry = vacant.unwrap_or_else(|| &self.0[TURN.fetch_add(1, Relaxed) as usize % WAYS]);
+            let entry =
+                vacant.unwrap_or_else(|| &self.0[TURN.fetch_add(1, Relaxed) as usize % WAYS]);
             entry.store(tag << Rule::BITS | u64::from(rule.0), Relaxed);
         }
         rule

@@ -77,7 +77,8 @@ pub(in crate::history) fn exported_name(address: usize) -> Option<Vec<u8>> {
 impl Object<'_> {
     fn name(&self) -> &OsStr {
         // SAFETY: the loader's names are C strings.
-        let name = (!self.0.dlpi_name.is_null()).then(|| unsafe { CStr::from_ptr(self.0.dlpi_name) });
+        let name =
+            (!self.0.dlpi_name.is_null()).then(|| unsafe { CStr::from_ptr(self.0.dlpi_name) });
         OsStr::from_bytes(name.unwrap_or_default().to_bytes())
     }
 

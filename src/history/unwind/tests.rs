@@ -27,7 +27,8 @@ struct Sample {
 impl Sample {
     #[inline(never)]
     fn take() -> Self {
-        let mut sample = Self { is_cached: walk(&mut Addresses::new()).is_some(), ..Self::default() };
+        let mut sample =
+            Self { is_cached: walk(&mut Addresses::new()).is_some(), ..Self::default() };
         unwind(&mut sample.ours);
         unwind_slowly(&mut sample.theirs);
         sample.stack = Stack::take();
@@ -41,9 +42,9 @@ impl Sample {
             let is_take = |&address: &usize| {
                 let mut found = false;
                 backtrace::resolve(address as *mut c_void, |symbol| {
-                    found |= symbol.name().is_some_and(|name| {
-                        format!("{name:#}").ends_with("Sample::take")
-                    });
+                    found |= symbol
+                        .name()
+                        .is_some_and(|name| format!("{name:#}").ends_with("Sample::take"));
                 });
                 found
             };

@@ -1,0 +1,136 @@
+//! Writing snapshots to disk, within a cap.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::{fs, io};
+
+use parking_lot::Mutex;
+
+use super::{Observer, ProfileError, Settings, keys};
+use crate::Allocator;
+use crate::snapshot::{Format, Snapshot};
+
+pub(super) struct Dumps {
+    settings: Settings,
+    rank: u64,
+    /// How many steps have finished.
+    step: AtomicU64,
+    /// Oldest first, and empty if there is no cap. Locked throughout a dump.
+    written: Mutex<Vec<Written>>,
+    /// The outcome of the latest dump on out-of-memory.
+    pub exit: Mutex<Option<Result<PathBuf, ProfileError>>>,
+}
+
+/// A file that we wrote, and so may delete.
+struct Written {
+    path: PathBuf,
+    identity: Identity,
+    is_exit: bool,
+}
+
+/// Enough to tell that a file has been changed or replaced.
+#[derive(PartialEq, Eq)]
+struct Identity {
+    inode: u64,
+    bytes: u64,
+    modified: (i64, i64),
+}
+
+impl Identity {
+    fn of(path: &Path) -> Option<Self> {
+        let file = fs::symlink_metadata(path).ok()?;
+        Some(Self {
+            inode: file.ino(),
+            bytes: file.len(),
+            modified: (file.mtime(), file.mtime_nsec()),
+        })
+    }
+}
+
+impl Dumps {
+    pub(super) fn new(settings: &Settings) -> Result<Self, ProfileError> {
+        let rank = settings.rank.map_or_else(|| keys::launcher_rank(std::env::var_os), Ok)?;
+        let step = AtomicU64::new(settings.resumed_step);
+        let (written, exit) = Default::default();
+        Ok(Self { settings: settings.clone(), rank, step, written, exit })
+    }
+
+    /// Dumps whenever `allocator` runs out of memory. A failure is logged and kept, so that the
+    /// caller still gets the error that matters.
+    pub(super) fn observe(self: Arc<Self>, allocator: &Allocator) -> Observer {
+        allocator.on_out_of_memory(move |failed| {
+            let outcome = self.write(failed.snapshot(), true);
+            match &outcome {
+                Ok(path) => {
+                    tracing::warn!(path = %path.display(), "out of memory: wrote a snapshot")
+                }
+                Err(error) => tracing::error!(%error, "out of memory, and the dump failed too"),
+            }
+            *self.exit.lock() = Some(outcome);
+        })
+    }
+
+    /// Notes that `step` has finished, and dumps if that is due.
+    pub(super) fn after(
+        &self,
+        step: u64,
+        allocator: &Allocator,
+    ) -> Result<Option<PathBuf>, ProfileError> {
+        self.step.store(step, Relaxed);
+        let is_due = step.is_multiple_of(self.settings.profile_freq)
+            && usage(allocator) >= self.settings.usage_threshold;
+        is_due.then(|| self.write(allocator.snapshot(), false)).transpose()
+    }
+
+    fn write(&self, mut snapshot: Snapshot, is_exit: bool) -> Result<PathBuf, ProfileError> {
+        let (step, suffix) = (self.step.load(Relaxed), if is_exit { "_exit" } else { "" });
+        (snapshot.rank, snapshot.step) = (Some(self.rank), Some(step));
+        let folder =
+            self.settings.save_memory_snapshot_folder.join(format!("iteration_{step}{suffix}"));
+        let path = folder.join(format!("rank{}_memory_snapshot.pickle", self.rank));
+
+        let (mut written, cap) = (self.written.lock(), self.settings.max_disk_bytes);
+        let mut attempt = || {
+            let bytes = cap.map(|cap| snapshot.shrink_to(Format::Pickle, cap)).transpose()?;
+            // First, so that a dump with nowhere to go costs no older one.
+            fs::create_dir_all(&folder)?;
+            if let Some((cap, bytes)) = cap.zip(bytes) {
+                make_room(&mut written, cap - bytes, &folder)?;
+            }
+            snapshot.save(&path)
+        };
+        if let Err(cause) = attempt() {
+            return Err(ProfileError::Write { path, cause });
+        }
+        if let Some(identity) = cap.and_then(|_| Identity::of(&path)) {
+            written.retain(|file| file.path != path);
+            written.push(Written { path: path.clone(), identity, is_exit });
+        }
+        Ok(path)
+    }
+}
+
+/// The fraction that `allocator` has reserved of what it could.
+fn usage(allocator: &Allocator) -> f64 {
+    let most = allocator.limit().unwrap_or(u64::MAX).min(allocator.device().capacity());
+    allocator.stats().reserved_bytes as f64 / most.max(1) as f64
+}
+
+/// Deletes dumps until at most `max_bytes` of them remain: periodic ones first, and oldest first.
+/// Their folders go too once no rank has a file in them, except for the one that is `in_use`.
+fn make_room(written: &mut Vec<Written>, max_bytes: u64, in_use: &Path) -> io::Result<()> {
+    written.retain(|file| Identity::of(&file.path).as_ref() == Some(&file.identity));
+    let mut bytes: u64 = written.iter().map(|file| file.identity.bytes).sum();
+    while bytes > max_bytes {
+        let index = written.iter().position(|file| !file.is_exit).unwrap_or(0);
+        fs::remove_file(&written[index].path)?;
+        let file = written.remove(index);
+        bytes -= file.identity.bytes;
+        if let Some(folder) = file.path.parent().filter(|&folder| folder != in_use) {
+            _ = fs::remove_dir(folder);
+        }
+    }
+    Ok(())
+}

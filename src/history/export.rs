@@ -1,0 +1,145 @@
+//! Turning tapes and addresses into a snapshot's events and frames.
+
+use std::num::NonZeroU32;
+use std::panic::Location;
+use std::sync::Arc;
+
+use ahash::{AHashMap, AHashSet};
+
+use super::names::Names;
+use super::ring::{Chunk, Origin, Record, Source};
+use super::{History, SnapshotOptions, Tape, clock};
+use crate::snapshot::{Action, Event, Missing, PoolIndex, PoolInfo, Snapshot, StackId};
+
+/// A snapshot in the making. Tapes are copied under their locks, and all else is done with none held.
+pub(crate) struct Export {
+    options: SnapshotOptions,
+    chunks: Vec<Chunk>,
+    copied: AHashSet<u64>,
+    horizon: Option<u64>,
+    missing: Missing,
+    pools: Vec<PoolInfo>,
+    pool_indices: AHashMap<u64, PoolIndex>,
+    names: Names,
+}
+
+impl Export {
+    pub(crate) fn new(options: SnapshotOptions) -> Self {
+        let (chunks, copied, horizon, missing, pool_indices) = Default::default();
+        let pools = vec![PoolInfo { name: Some("default".into()), ..PoolInfo::default() }];
+        let names = Names::new(options.symbols);
+        Self { options, chunks, copied, horizon, missing, pools, pool_indices, names }
+    }
+
+    /// Copies the events of `tape`, which must be in the same state as the segments of its lane.
+    pub(crate) fn copy(&mut self, history: &History, tape: &Tape) {
+        let id = tape.chunk.source.tape;
+        self.copied.insert(id);
+        let ring = history.ring.lock();
+        let sealed = ring.chunks().filter(|chunk| chunk.source.tape == id);
+        self.chunks.extend(sealed.chain([&tape.chunk]).cloned());
+    }
+
+    /// Copies the events of the lanes that have closed, after those of all others, and then reads
+    /// what has been lost.
+    pub(crate) fn copy_rest(&mut self, history: &History) {
+        let ring = history.ring.lock();
+        let closed = ring.chunks().filter(|chunk| !self.copied.contains(&chunk.source.tape));
+        self.chunks.extend(closed.cloned());
+        (self.horizon, self.missing) = (ring.horizon, ring.missing);
+    }
+
+    /// The pool of the lane that `source` describes. One that has closed has no `name`.
+    pub(crate) fn pool(&mut self, source: Source, name: Option<&str>) -> PoolIndex {
+        if !source.is_private {
+            return PoolIndex::default();
+        }
+        *self.pool_indices.entry(source.tape).or_insert_with(|| {
+            self.pools.push(PoolInfo { id: (0, source.tape), name: name.map(str::to_owned) });
+            PoolIndex::new(self.pools.len() - 1)
+        })
+    }
+
+    /// Resolves the stacks of `blocks` and of the copied events, ahead of the calls that have none.
+    pub(crate) fn learn<'a>(
+        &mut self,
+        blocks: impl Iterator<Item = (&'static Location<'static>, &'a [usize])>,
+    ) {
+        blocks.for_each(|(site, addresses)| self.names.learn(site, addresses));
+        for record in self.chunks.iter().flat_map(Chunk::records) {
+            if let Origin { site: Some(site), stack: Some(stack) } = &record.origin {
+                self.names.learn(site, stack.addresses());
+            }
+        }
+    }
+
+    /// Resolves a call, which may read the program's debug information.
+    pub(crate) fn stack(
+        &mut self,
+        site: &'static Location<'static>,
+        addresses: &[usize],
+    ) -> StackId {
+        self.names.stack(Some(site), addresses)
+    }
+
+    /// The snapshot, but for its device and segments.
+    pub(crate) fn finish(mut self, history: &History) -> Snapshot {
+        let mut snapshot = Snapshot::default();
+        if self.options.history {
+            self.add_events(history, &mut snapshot);
+        }
+        let Self { pools, missing, names, .. } = self;
+        Snapshot { pools, missing, stacks: Arc::new(names.stacks), ..snapshot }
+    }
+
+    fn add_events(&mut self, history: &History, snapshot: &mut Snapshot) {
+        let chunks = std::mem::take(&mut self.chunks);
+        let mut merged = Vec::with_capacity(chunks.iter().map(|chunk| chunk.events).sum());
+        for chunk in &chunks {
+            for record in chunk.records() {
+                merged.push((record, record.action, &chunk.source));
+                merged.extend(record.completes.then_some((
+                    record,
+                    Action::FreeCompleted,
+                    &chunk.source,
+                )));
+            }
+        }
+        // The sort is stable, as the events of one tape can have equal times.
+        merged.sort_by_key(|(record, ..)| record.time);
+        let incomplete = merged.partition_point(|(record, ..)| Some(record.time) <= self.horizon);
+        let first = incomplete.max(merged.len().saturating_sub(history.control().options.events));
+        self.missing.overwritten += first as u64;
+
+        let (notes, mut note_ids) = (history.notes.lock().clone(), AHashMap::new());
+        snapshot.events.reserve(merged.len() - first);
+        for &(record, action, source) in &merged[first..] {
+            if action == Action::FreeRequested && !self.options.free_requests {
+                self.missing.skipped += 1;
+                continue;
+            }
+            let note = notes.at(record.time).and_then(|text| {
+                *note_ids.entry(text).or_insert_with(|| {
+                    snapshot.notes.push(text.to_owned());
+                    NonZeroU32::new(snapshot.notes.len() as u32)
+                })
+            });
+            let time_us = clock::unix_us(record.time);
+            snapshot.events.push(Event { action, time_us, note, ..self.event(record, *source) });
+        }
+    }
+
+    fn event(&mut self, record: &Record, source: Source) -> Event {
+        let Origin { site, stack } = &record.origin;
+        // Any tape may carry the mark of a snapshot.
+        let source = Some(source).filter(|_| record.action != Action::Snapshot);
+        Event {
+            address: record.address,
+            size: record.bytes,
+            stream: source.map_or(0, |source| source.stream),
+            pool: source.map(|source| self.pool(source, None)),
+            stack: self.names.stack(*site, stack.as_ref().map_or(&[], |stack| stack.addresses())),
+            ..Event::default()
+        }
+    }
+}
