@@ -21,6 +21,8 @@ mod checkpoints;
 mod cudarc_streams;
 mod foreign_nodes;
 mod guards;
+mod history;
+mod history_model;
 mod leak_scopes;
 mod leaks;
 mod lifetimes;
@@ -28,8 +30,10 @@ mod limits;
 mod loans;
 mod model;
 mod outputs;
+mod profiles;
 mod rig;
 mod sharing;
+mod story;
 mod stream_order;
 mod tree_budgets;
 mod tree_inputs;
@@ -53,12 +57,15 @@ const ON_BOTH: &[&[Test]] = &[
     checkpoints::TESTS,
     guards::TESTS,
     leak_scopes::TESTS,
+    history::TESTS,
+    history_model::TESTS,
     leaks::TESTS,
     lifetimes::TESTS,
     limits::TESTS,
     loans::TESTS,
     model::TESTS,
     outputs::TESTS,
+    profiles::TESTS,
     sharing::TESTS,
     stream_order::TESTS,
     tree_budgets::TESTS,

@@ -1,0 +1,197 @@
+//! Schedules, observers and dumps.
+
+use std::fs;
+use std::path::Path;
+use std::sync::mpsc;
+
+use graphpool::history::{Level, Phase, Schedule};
+use graphpool::profile::{ProfileError, Profiler, Settings};
+use graphpool::snapshot::{Action, Snapshot};
+use graphpool::{Buffer, GraphTree, TreeOptions};
+use tempfile::{TempDir, tempdir};
+
+use crate::rig::*;
+use crate::story::*;
+
+fn start(rig: &Rig, change: impl FnOnce(&mut Settings)) -> Profiler {
+    let mut settings = Settings::default();
+    change(&mut settings);
+    Profiler::start(&rig.alloc, settings).unwrap()
+}
+
+/// Dumps as rank 3, into a new folder.
+fn dumping(rig: &Rig, change: impl FnOnce(&mut Settings)) -> (Profiler, TempDir) {
+    let folder = tempdir().unwrap();
+    let profiler = start(rig, |settings| {
+        (settings.enable_memory_snapshot, settings.rank) = (true, Some(3));
+        settings.save_memory_snapshot_folder = folder.path().into();
+        change(settings);
+    });
+    (profiler, folder)
+}
+
+fn names(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap();
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+const FILE: &str = "rank3_memory_snapshot.pickle";
+
+fn load(folder: &TempDir, dump: &str) -> Snapshot {
+    consistent(Snapshot::open(folder.path().join(dump).join(FILE)).unwrap())
+}
+
+fn run_out(rig: &Rig) {
+    rig.alloc.set_limit(Some(8 << 20));
+    assert_eq!(out_of_memory(rig.alloc.allocate(9 * MIB, &rig.stream)).request, 9 << 20);
+}
+
+suite! {
+    fn a_schedule_records_only_its_active_steps(rig: &Rig) {
+        let mut profiler = start(rig, |to| to.schedule = Some(Schedule::active(2).wait(2).warm_up(1).repeat(2)));
+        for step in 1..=20 {
+            if step == 9 {
+                rig.alloc.pause_history();
+            }
+            drop(rig.buffer(step));
+            rig.alloc.resume_history();
+            assert!(profiler.step().unwrap().is_none());
+        }
+        let snapshot = consistent(rig.alloc.snapshot());
+        assert_eq!(sizes(&snapshot, Action::Alloc), [4, 5, 10]);
+        assert_eq!((profiler.phase(), snapshot.missing.skipped), (Phase::Done, 3 * 17));
+    }
+
+    fn a_profiler_cannot_be_swapped_and_puts_the_settings_back(rig: &Rig) {
+        rig.alloc.set_history(Level::CallSite);
+        let profiler = start(rig, |to| to.schedule = Some(Schedule::active(1).wait(5)));
+        let second = Profiler::start(&rig.alloc, Settings::default());
+        assert!(matches!(second, Err(ProfileError::AlreadyProfiling)));
+        assert_eq!(rig.alloc.history().level, Level::Stacks);
+        drop((rig.buffer(1), profiler));
+
+        let _idle = start(rig, |_| {});
+        drop(rig.buffer(2));
+        assert_eq!(rig.alloc.history().level, Level::CallSite);
+        assert_eq!(sizes(&consistent(rig.alloc.snapshot()), Action::Alloc), [2]);
+    }
+
+    fn a_scheduled_profile_leaves_out_a_trees_warm_up_with_one_warning(rig: &Rig) {
+        for (wait, asked, expected) in [(0, false, (0, 1)), (0, true, (3, 0)), (3, false, (0, 0))] {
+            let mut profiler = start(rig, |to| {
+                (to.schedule, to.record_tree_warm_ups) = (Some(Schedule::active(9).wait(wait)), asked);
+            });
+            let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().first_run_outside(true));
+            let warned = warnings(|| for _ in 0..5 {
+                let body = |_| rig.scratch(777).map(|()| vec![rig.filled(512, 1)]);
+                tree.run(0, &rig.stream, [] as [&Buffer; 0], body).unwrap();
+                drop(rig.buffer(5));
+                profiler.step().unwrap();
+            });
+            let sizes = sizes(&consistent(rig.alloc.snapshot()), Action::Alloc);
+            let count = |bytes| sizes.iter().filter(|&&size| size == bytes).count();
+            assert_eq!(((count(777), warned), count(5) as u64), (expected, 5 - wait));
+        }
+    }
+
+    fn an_observer_can_use_the_allocator_and_cannot_hide_the_error(rig: &Rig) {
+        let ((sender, seen), alloc, stream) = (mpsc::channel(), rig.alloc.clone(), rig.stream.clone());
+        let _faulty = rig.alloc.on_out_of_memory(|_| std::panic::resume_unwind(Box::new(())));
+        let observer = rig.alloc.on_out_of_memory(move |failed| {
+            alloc.trim().unwrap();
+            let results = [MIB, 10 * MIB].map(|bytes| alloc.allocate(bytes, &stream).is_ok());
+            sender.send((failed.report().request, results)).unwrap();
+        });
+        run_out(rig);
+        drop(observer);
+        run_out(rig);
+        assert_eq!(Vec::from_iter(seen), [(9 << 20, [true, false])]);
+    }
+
+    fn dumps_are_off_by_default(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| to.enable_memory_snapshot = false);
+        (0..10).for_each(|_| _ = profiler.step().unwrap());
+        run_out(rig);
+        assert!(names(&folder).is_empty() && rig.alloc.history().level == Level::Off);
+    }
+
+    fn steps_count_from_one_or_from_the_resumed_step(rig: &Rig) {
+        for (resumed, steps, step) in [(0, 10, 10), (0, 19, 10), (25, 5, 30)] {
+            let (mut profiler, folder) = dumping(rig, |to| to.resumed_step = resumed);
+            let paths: Vec<_> = (0..steps).filter_map(|_| rig.scratch(64).ok().and(profiler.step().unwrap())).collect();
+            let dump = format!("iteration_{step}");
+            assert_eq!(paths, [folder.path().join(&dump).join(FILE)]);
+            assert_eq!(names(folder.path().join(&dump)), [FILE]);
+            let snapshot = load(&folder, &dump);
+            assert_eq!((snapshot.rank, snapshot.step), (Some(3), Some(step)));
+            assert_eq!(events(&snapshot, Action::Alloc).len() as u64, step - resumed);
+        }
+    }
+
+    fn running_out_dumps_what_was_live_even_in_an_idle_step(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| to.schedule = Some(Schedule::active(1).wait(9)));
+        (0..3).for_each(|_| _ = profiler.step().unwrap());
+        let _hoard = rig.buffer(5 * MIB);
+        run_out(rig);
+        assert!(profiler.take_exit_dump().unwrap().unwrap().exists());
+
+        let snapshot = load(&folder, "iteration_3_exit");
+        let last: Vec<_> = snapshot.events.iter().map(|event| (event.action, event.size >> 20)).collect();
+        assert_eq!(last, [(Action::SegmentMap, 6), (Action::Alloc, 5), (Action::OutOfMemory, 9)]);
+        let shortage = snapshot.out_of_memory.as_ref().unwrap();
+        assert!(shortage.request == 9 << 20 && mentions(&snapshot, shortage.stack, "run_out"));
+    }
+
+    fn a_failed_dump_hides_no_error_and_stops_nothing(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| to.profile_freq = 1);
+        for obstacle in ["iteration_0_exit", "iteration_1"] {
+            fs::write(folder.path().join(obstacle), "a file").unwrap();
+        }
+        run_out(rig);
+        assert!(matches!(profiler.take_exit_dump(), Some(Err(ProfileError::Write { .. }))));
+        assert!(profiler.step().unwrap_err().to_string().contains("iteration_1/rank3"));
+        assert!(profiler.step().unwrap().unwrap().ends_with(Path::new("iteration_2").join(FILE)));
+    }
+
+    fn a_threshold_skips_periodic_dumps_while_usage_is_low(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| (to.profile_freq, to.usage_threshold) = (1, 0.75));
+        run_out(rig);
+        let _held = [(); 4].map(|()| (rig.buffer(2 * MIB), profiler.step().unwrap()));
+        assert_eq!(names(&folder), ["iteration_0_exit", "iteration_3", "iteration_4"]);
+    }
+
+    fn the_disk_cap_deletes_only_our_own_oldest_dumps(rig: &Rig) {
+        let set_up = |cap| move |to: &mut Settings| {
+            (to.profile_freq, to.history, to.max_disk_bytes) = (1, Some(Level::Off), cap);
+        };
+        let _live = rig.buffer(512);
+        let (mut profiler, _folder) = dumping(rig, set_up(None));
+        let one = fs::metadata(profiler.step().unwrap().unwrap()).unwrap().len();
+        drop(profiler);
+
+        let (mut profiler, folder) = dumping(rig, set_up(Some(one * 5 / 2)));
+        let [first, second] = [(); 2].map(|()| profiler.step().unwrap().unwrap());
+        let other_rank = first.with_file_name("rank4_memory_snapshot.pickle");
+        fs::copy(&first, &other_rank).unwrap();
+        fs::write(&second, "no longer ours").unwrap();
+        (0..4).for_each(|_| _ = profiler.step().unwrap());
+        assert_eq!(names(&folder), ["iteration_1", "iteration_2", "iteration_5", "iteration_6"]);
+        assert_eq!([first, other_rank, second].map(|path| path.exists()), [false, true, true]);
+    }
+
+    fn a_long_history_is_cut_to_fit_the_cap_and_says_so(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| {
+            (to.profile_freq, to.history_events, to.max_disk_bytes) = (1, 10_000, Some(100_000));
+        });
+        (1..=5000).for_each(|bytes| drop(rig.buffer(bytes)));
+        let bytes = fs::metadata(profiler.step().unwrap().unwrap()).unwrap().len();
+        assert!((50_000..=100_000).contains(&bytes), "{bytes}");
+        let snapshot = load(&folder, "iteration_1");
+        let (missing, kept) = (snapshot.missing, snapshot.events.len() as u64);
+        assert_eq!((missing.overwritten, missing.trimmed + kept), (1 + 15_000 - 10_000, 10_000));
+        assert_eq!(sizes(&snapshot, Action::Alloc).last(), Some(&5000));
+    }
+}
