@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use graphpool::snapshot::{Action, BlockState, Snapshot, StackId};
 use serde_json::json;
 
 use crate::{Run, alloc, file, free, graphpool, sample, segment};
@@ -120,4 +121,58 @@ fn a_snapshots_failures_name_the_event() {
     assert_eq!(run.code, 1);
     assert!(run.stderr.starts_with("error: in: event 2: out of memory"), "{}", run.stderr);
     graphpool("replay in", &[("in", file(&[], &[]))]).assert_refused("no history to replay");
+}
+
+fn place(snapshot: &Snapshot, stack: StackId) -> &str {
+    &snapshot.stacks.frames(stack).next().unwrap().function
+}
+
+const RECORDED: &str =
+    "alloc 0 100 0\nalloc 1 0 0\nfree 0\nalloc 2 200 0\ncapture 7\nalloc 3 300 0\nend\n";
+
+#[test]
+fn a_snapshot_of_the_end_names_the_lines_and_replays_alike() {
+    for name in ["out.pickle", "out.json"] {
+        let run = replay(RECORDED, &format!("in.trace --device host --json --snapshot {name}"));
+        let bytes = fs::read(run.folder.path().join(name)).unwrap();
+        assert_eq!(bytes[0] == b'{', name == "out.json");
+        let snapshot = Snapshot::read(&bytes[..]).unwrap();
+        let live = snapshot.blocks().filter(|(_, block)| block.state == BlockState::Live);
+        let mut live: Vec<_> = live
+            .map(|(segment, block)| {
+                let pool = snapshot.pool(segment.pool).unwrap().name.as_deref().unwrap();
+                (block.requested, pool, place(&snapshot, block.stack))
+            })
+            .collect();
+        live.sort();
+        assert_eq!(live, [(200, "default", "line 4"), (300, "7", "line 6")]);
+
+        let again = graphpool("replay in --device host --json", &[("in", bytes)]).json();
+        for key in ["captures", "peak_live_bytes", "peak_reserved_bytes"] {
+            assert_eq!(again[key], run.json()[key], "{key}");
+        }
+    }
+}
+
+#[test]
+fn running_out_of_memory_leaves_a_snapshot_of_that_moment() {
+    let trace = format!("{RECORDED}alloc 4 9000000 0\nalloc 5 1 0");
+    let run = replay(&trace, "in.trace --device host --limit 8MiB --snapshot out.pickle");
+    assert_eq!(run.code, 1);
+    let snapshot = Snapshot::open(run.folder.path().join("out.pickle")).unwrap();
+    let last = snapshot.events.last().unwrap();
+    assert_eq!((last.action, place(&snapshot, last.stack)), (Action::OutOfMemory, "line 8"));
+    assert_eq!(snapshot.blocks().filter(|(_, block)| block.requested > 0).count(), 2);
+
+    let run = replay(&trace, "in.trace --device host --limit 8MiB --snapshot no/out.pickle");
+    assert_eq!(run.code, 1);
+    assert!(run.stderr.contains("out of memory") && run.stderr.contains("cannot write no/out"));
+}
+
+#[test]
+fn a_snapshot_overwrites_nothing_that_the_command_needs() {
+    let refused = |flags| replay(RECORDED, &format!("in.trace --device host {flags}"));
+    refused("--snapshot ./in.trace").assert_refused("--snapshot would overwrite the trace");
+    refused("--snapshot out --placements out").assert_refused("name the same file");
+    refused("--snapshot no/out").assert_refused("cannot write no/out");
 }

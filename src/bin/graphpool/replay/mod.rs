@@ -1,6 +1,7 @@
 //! `graphpool replay`: its arguments, files and output.
 
 mod history;
+mod record;
 mod run;
 
 use std::fmt::Write as _;
@@ -14,6 +15,7 @@ use serde::Serialize;
 
 use crate::files::{self, Gpu, Input};
 use crate::{Failure, print, text};
+use record::Recording;
 use run::Outcome;
 
 #[derive(clap::Args)]
@@ -29,6 +31,9 @@ pub struct Args {
     /// Write each block's address to a CSV file
     #[arg(long, value_name = "OUT.csv")]
     placements: Option<PathBuf>,
+    /// Write a snapshot with history, of the end or of running out of memory
+    #[arg(long, value_name = "OUT.pickle")]
+    snapshot: Option<PathBuf>,
     #[command(flatten)]
     gpu: Gpu,
     /// Print the result as JSON
@@ -59,6 +64,12 @@ pub fn main(args: &Args) -> Result<(), Failure> {
     if let Some(path) = &args.placements {
         files::keep_apart("--placements", path, "trace", &args.file)?;
     }
+    if let Some(path) = &args.snapshot {
+        files::keep_apart("--snapshot", path, "trace", &args.file)?;
+        if args.snapshot == args.placements {
+            return Err(Failure::BadInput("--snapshot and --placements name the same file".into()));
+        }
+    }
     let (trace, unit) = read(args)?;
     let device = open_device(args)
         .map_err(|error| Failure::BadInput(format!("cannot use the GPU: {error}")))?;
@@ -69,8 +80,18 @@ pub fn main(args: &Args) -> Result<(), Failure> {
 
     let name = text::path(&args.file);
     let progress = files::progress(format!("replaying {name}"));
-    let outcome = run::run(&alloc, &trace)
-        .map_err(|(line, error)| Failure::Finding(format!("{name}: {unit} {line}: {error}")))?;
+    let recording = args.snapshot.as_ref().map(|path| Recording::start(path, &alloc, &trace, unit));
+    let mut outcome = run::run(&alloc, &trace).map_err(|(line, error)| {
+        let mut message = format!("{name}: {unit} {line}: {error}");
+        if let Some(Err(Failure::BadInput(also))) = recording.as_ref().map(Recording::write_failure)
+        {
+            _ = write!(message, "\nerror: {also}");
+        }
+        Failure::Finding(message)
+    })?;
+    if let Some((recording, snapshot)) = recording.zip(outcome.snapshot.take()) {
+        recording.write(snapshot)?;
+    }
     drop(progress);
     if let Some(path) = &args.placements {
         files::write(path, |out| write_placements(out, &trace, &outcome))?;

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use graphpool::history::Level;
+use graphpool::snapshot::Snapshot;
 use graphpool::trace::{Call, Trace};
 use graphpool::{
     Allocator, Buffer, CaptureOptions, Claims, Error, Graph, Pool, PoolOptions, Result, Stats,
@@ -17,6 +19,8 @@ pub struct Outcome {
     pub time: Duration,
     /// At the end, with every graph alive.
     pub stats: Stats,
+    /// Of the same moment, if the history is on.
+    pub snapshot: Option<Snapshot>,
 }
 
 /// Runs `trace`. An error comes with the line that caused it.
@@ -31,6 +35,7 @@ pub fn run(alloc: &Allocator, trace: &Trace) -> Result<Outcome, (usize, Error)> 
             calls: 0,
             time: Duration::ZERO,
             stats: Stats::default(),
+            snapshot: None,
         },
     };
     match run.all(trace) {
@@ -69,6 +74,8 @@ impl Run<'_> {
             }
         }
         self.outcome.stats = self.alloc.stats();
+        let is_recorded = self.alloc.history().level != Level::Off;
+        self.outcome.snapshot = is_recorded.then(|| self.alloc.snapshot());
         Ok(())
     }
 
