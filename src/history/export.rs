@@ -1,13 +1,12 @@
 //! Turning tapes and addresses into a snapshot's events and frames.
 
 use std::num::NonZeroU32;
-use std::panic::Location;
 use std::sync::Arc;
 
 use ahash::{AHashMap, AHashSet};
 
 use super::names::Names;
-use super::ring::{Chunk, Origin, Record, Source};
+use super::ring::{Chunk, Origin, Record, Site, Source};
 use super::{History, SnapshotOptions, Tape, clock};
 use crate::snapshot::{Action, Event, Missing, PoolIndex, PoolInfo, Snapshot, StackId};
 
@@ -61,10 +60,7 @@ impl Export {
     }
 
     /// Resolves the stacks of `blocks` and of the copied events, ahead of the calls that have none.
-    pub(crate) fn learn<'a>(
-        &mut self,
-        blocks: impl Iterator<Item = (&'static Location<'static>, &'a [usize])>,
-    ) {
+    pub(crate) fn learn<'a>(&mut self, blocks: impl Iterator<Item = (Site, &'a [usize])>) {
         blocks.for_each(|(site, addresses)| self.names.learn(site, addresses));
         for record in self.chunks.iter().flat_map(Chunk::records) {
             if let Origin { site: Some(site), stack: Some(stack) } = &record.origin {
@@ -74,11 +70,7 @@ impl Export {
     }
 
     /// Resolves a call, which may read the program's debug information.
-    pub(crate) fn stack(
-        &mut self,
-        site: &'static Location<'static>,
-        addresses: &[usize],
-    ) -> StackId {
+    pub(crate) fn stack(&mut self, site: Site, addresses: &[usize]) -> StackId {
         self.names.stack(Some(site), addresses)
     }
 

@@ -1,17 +1,14 @@
 //! Turning call sites and return addresses into a snapshot's stacks.
 
-use std::panic::Location;
-
 use ahash::AHashMap;
 
+use super::ring::Site;
 use super::symbols::{Call, Symbols};
 use crate::report::Frame;
 use crate::snapshot::{FrameId, StackId, Stacks};
 
 /// What a frame that is known only by its file and line is called.
 const CALL_SITE: &str = "<call site>";
-
-type Site = &'static Location<'static>;
 
 /// Resolves each address once, however many stacks it is in, and each stack once.
 #[derive(Default)]

@@ -13,10 +13,12 @@ pub(super) const CHUNK: usize = 128;
 /// A growing queue briefly holds three slots for each chunk.
 const CHUNK_BYTES: usize = CHUNK * size_of::<Record>() + HEADER_BYTES + 3 * size_of::<Chunk>();
 
+pub(crate) type Site = &'static Location<'static>;
+
 /// The call behind an event or a block.
 #[derive(Clone, Default)]
 pub(crate) struct Origin {
-    pub site: Option<&'static Location<'static>>,
+    pub site: Option<Site>,
     pub stack: Option<Interned>,
 }
 

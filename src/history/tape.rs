@@ -5,11 +5,10 @@
 //! Afterwards the lane tells it of the new blocks that are still there. All that is then missing is
 //! the blocks that came and went in the pause.
 
-use std::panic::Location;
 use std::sync::Arc;
 
 use super::intern::{Interned, Interner};
-use super::ring::{Chunk, Origin, Source};
+use super::ring::{Chunk, Origin, Site, Source};
 use super::{Control, History};
 use crate::snapshot::Action;
 
@@ -103,9 +102,9 @@ impl Tape {
         self.interner = Interner::default();
     }
 
-    /// Keeps a stack, at the cost of the oldest events' if need be. `None` if it is empty or too much.
+    /// Keeps a stack, at the cost of the oldest events' if need be. `None` if even that makes no room.
     pub(crate) fn intern(&mut self, addresses: &[usize]) -> Option<Interned> {
-        if addresses.is_empty() || !self.takes_stacks {
+        if !self.takes_stacks {
             return None;
         }
         loop {
@@ -120,9 +119,10 @@ impl Tape {
         }
     }
 
-    /// The origin of an event that has no block.
-    pub(crate) fn origin(&mut self, site: &'static Location<'static>, stack: &[usize]) -> Origin {
-        Origin { site: Some(site), stack: self.intern(stack) }
+    /// The origin of an event, whose `stack` may be empty.
+    #[inline]
+    pub(crate) fn origin(&mut self, site: Option<Site>, stack: &[usize]) -> Origin {
+        Origin { site, stack: if stack.is_empty() { None } else { self.intern(stack) } }
     }
 
     #[inline(always)]

@@ -33,8 +33,10 @@ impl Core {
             && *stream.device() == self.device
             && let Some(lane) = directory::recent_lane_for(self.id, stream.key())
             && let Some(mut lane) = lane.lock()
-            && let Some(slot) =
-                if lane.tape.watches() { lane.take_on_tape(request) } else { lane.take(request) }
+            && let Some(slot) = match lane.tape.watches() {
+                false => lane.take(request),
+                true => lane.take_on_tape(request.bytes, request.site, request.raw),
+            }
         {
             return Ok(Some((lane.block_ref(slot), lane.blocks[slot].address)));
         }
@@ -299,7 +301,7 @@ impl Lane {
         let result = arena.grow(&self.core.device, self.this, growth, region_len, &mut added);
         if !added.is_empty() {
             let ([action, _], bytes) = (arena.backing().actions(), added.end - added.start);
-            let origin = self.tape.origin(request.site, order.stack);
+            let origin = self.tape.origin(Some(request.site), order.stack);
             self.tape.record(action, added.start, bytes, origin);
             self.account.add_reserved(bytes as i64);
         }

@@ -9,7 +9,6 @@ use super::lane::{Block, BlockId, Lane, LaneRef, Slot};
 use super::ledger::Tally;
 use super::{Pool, leak_check, reclaim};
 use crate::device::Patience;
-use crate::history::Origin;
 use crate::snapshot::Action;
 use crate::{Error, Result};
 
@@ -189,9 +188,9 @@ impl Lane {
     fn record_moves(&mut self, demoted: &Moved, promoted: &Moved) {
         for &(_, slot) in demoted {
             if self.blocks[slot].owners > 0 {
-                self.record_free(slot, Action::FreeRequested, Origin::default());
+                self.record_free(slot, Action::FreeRequested, &[]);
             }
-            self.record_free(slot, Action::FreeCompleted, Origin::default());
+            self.record_free(slot, Action::FreeCompleted, &[]);
         }
         promoted.iter().for_each(|&(_, slot)| self.record_allocation(slot, &[]));
     }

@@ -2,17 +2,13 @@
 
 use super::lane::{BlockRef, Lane, LaneGuard, Slot};
 use super::reclaim;
-use crate::history::{Addresses, Origin, unwind};
+use crate::history::{Addresses, unwind};
 use crate::snapshot::Action;
 
 /// Takes one owner from the block at `slot`, and frees it if that was the last.
 #[inline]
 pub(super) fn disown(lane: LaneGuard, slot: Slot) {
-    if lane.tape.knows(lane.blocks[slot].serial) {
-        disown_on_tape(lane, slot);
-    } else {
-        let_go(lane, slot, None);
-    }
+    let_go(lane, slot, None);
 }
 
 #[inline(never)]
@@ -21,7 +17,7 @@ fn disown_on_tape(lane: LaneGuard, slot: Slot) {
     if lane.tape.takes_stacks() && block.owners == 1 && !block.transient {
         disown_with_stack(lane, slot);
     } else {
-        let_go(lane, slot, Some(Origin::default()));
+        let_go(lane, slot, Some(&[]));
     }
 }
 
@@ -31,17 +27,20 @@ fn disown_with_stack(lane: LaneGuard, slot: Slot) {
     drop(lane);
     unwind(&mut stack);
     // The block still has its owner, which keeps the lane open.
-    if let Some(mut lane) = this.lock() {
-        let origin = Origin { site: None, stack: lane.tape.intern(&stack) };
-        let_go(lane, slot, Some(origin));
+    if let Some(lane) = this.lock() {
+        let_go(lane, slot, Some(&stack));
     }
 }
 
-/// There is an `origin` if the tape knows the block.
+/// A block that the tape knows needs a `stack`, if only an empty one, and comes back with that.
 #[inline(always)]
-fn let_go(mut lane: LaneGuard, slot: Slot, origin: Option<Origin>) {
+fn let_go(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) {
     let lane_is_plain = lane.graphs.is_none() && !lane.orphaned && !lane.core.routes.any();
-    let block = &mut lane.blocks[slot];
+    let Lane { blocks, tape, .. } = &mut *lane;
+    let block = &mut blocks[slot];
+    if stack.is_none() && tape.knows(block.serial) {
+        return disown_on_tape(lane, slot);
+    }
     block.owners -= 1;
     if block.owners > 0 {
         return;
@@ -53,20 +52,20 @@ fn let_go(mut lane: LaneGuard, slot: Slot, origin: Option<Origin>) {
         && !block.guarded
     {
         let (requested, len) = (block.requested, block.len());
-        if let Some(origin) = origin {
+        if let Some(stack) = stack {
+            let origin = tape.origin(None, stack);
             block.stack = None;
-            let address = block.address;
-            lane.tape.freed(address, requested, origin);
+            tape.freed(block.address, requested, origin);
         }
         lane.account.freed(requested, len);
         lane.vacate(slot);
     } else {
-        free_slowly(lane, slot, origin.unwrap_or_default());
+        free_slowly(lane, slot, stack.unwrap_or_default());
     }
 }
 
 #[inline(never)]
-fn free_slowly(mut lane: LaneGuard, slot: Slot, origin: Origin) {
+fn free_slowly(mut lane: LaneGuard, slot: Slot, stack: &[usize]) {
     let block = &lane.blocks[slot];
     let (requested, len, transient) = (block.requested, block.len(), block.transient);
     if block.birth.is_some() || lane.core.routes.any() {
@@ -79,7 +78,7 @@ fn free_slowly(mut lane: LaneGuard, slot: Slot, origin: Origin) {
         lane.blocks[slot].pending = true;
         lane.poison_own(slot);
         lane.note_private_free(slot);
-        lane.record_free(slot, Action::FreeRequested, origin);
+        lane.record_free(slot, Action::FreeRequested, stack);
     }
     if lane.blocks[slot].pins > 0 {
         lane.core.routes.note_orphaned_pin();
@@ -133,7 +132,7 @@ impl Lane {
 
     /// Returns a pending block to its heap at once.
     pub(super) fn release(&mut self, slot: Slot) {
-        self.record_free(slot, Action::FreeCompleted, Origin::default());
+        self.record_free(slot, Action::FreeCompleted, &[]);
         let block = &mut self.blocks[slot];
         (block.watch, block.stack, block.pending) = (None, None, false);
         self.account.add_pending(-(block.len() as i64));

@@ -1,5 +1,7 @@
 //! Turning the history on and off, and keeping each lane's tape in step with its blocks.
 
+use std::panic::Location;
+
 use super::lane::{Block, Lane, LaneRef, Request, Slot};
 use super::{Allocator, Pool};
 use crate::Stream;
@@ -172,14 +174,21 @@ impl Lane {
     }
 
     /// [`take`](Self::take) with the history on. Stacks are left to the slow path, which has no lock.
+    ///
+    /// A whole [`Request`] would be passed in memory, which slows the caller even with the history off.
     #[inline(never)]
-    pub(super) fn take_on_tape(&mut self, request: Request) -> Option<Slot> {
+    pub(super) fn take_on_tape(
+        &mut self,
+        bytes: u64,
+        site: &'static Location<'static>,
+        raw: bool,
+    ) -> Option<Slot> {
         if self.tape.takes_stacks() {
             return None;
         }
-        let slot = self.take(request)?;
-        let origin = Origin { site: Some(request.site), stack: None };
-        self.tape.allocated(self.blocks[slot].address, request.bytes, origin);
+        let slot = self.take(Request { site, raw, ..Request::new(bytes as usize) })?;
+        let origin = Origin { site: Some(site), stack: None };
+        self.tape.allocated(self.blocks[slot].address, bytes, origin);
         Some(slot)
     }
 
@@ -195,9 +204,10 @@ impl Lane {
     }
 
     /// Records a step in the freeing of the block at `slot`.
-    pub(super) fn record_free(&mut self, slot: Slot, action: Action, origin: Origin) {
+    pub(super) fn record_free(&mut self, slot: Slot, action: Action, stack: &[usize]) {
         let block = &self.blocks[slot];
         if self.tape.knows(block.serial) {
+            let origin = self.tape.origin(None, stack);
             self.tape.record(action, block.address, block.requested, origin);
         }
     }

@@ -52,7 +52,7 @@ impl Core {
 
         let device_free = self.device.free_bytes().ok();
         if let Some(mut lane) = asked.lock() {
-            let origin = lane.tape.origin(request.site, stack);
+            let origin = lane.tape.origin(Some(request.site), stack);
             lane.tape.record(Action::OutOfMemory, device_free.unwrap_or(0), request.len(), origin);
         }
         let stats = self.ledger.stats();
