@@ -36,18 +36,16 @@ fn set_up(level: Level) -> (Allocator, Stream) {
 /// Times `passes` over a window of live blocks, taking turns on `streams`. The stack changes every
 /// few allocations. It needs a new thread, whose own stack is shallow.
 fn churn(alloc: &Allocator, streams: &[Stream], passes: u64) -> Duration {
-    let mut padding = FRAMES;
-    on_stack(0, 1, &mut || {
-        backtrace::trace(|frame| {
-            // Less the frames that the unwinder adds here, this is what `on_stack` must make up.
-            padding -= u32::from(!frame.ip().is_null());
-            true
-        })
+    let mut depth = 0;
+    backtrace::trace(|frame| {
+        depth += u32::from(!frame.ip().is_null());
+        true
     });
+    let padding = FRAMES.saturating_sub(depth);
     let mut live: [Option<Buffer>; 64] = [const { None }; 64];
     let (mut streams, start) = (streams.iter().cycle(), Instant::now());
     for group in 0..passes as usize * PASS / 10 {
-        on_stack(group as u64 % SITES, padding + 2, &mut || {
+        on_stack(group as u64 % SITES, padding, &mut || {
             for call in 10 * group..10 * (group + 1) {
                 let buffer = alloc.allocate(512 << (call % 7), streams.next().unwrap());
                 live[call % 64] = Some(buffer.unwrap());
@@ -112,7 +110,13 @@ fn snapshots(criterion: &mut Criterion) {
             bytes.get_or_insert_with(export);
             bencher.iter(export)
         });
-        bytes.inspect(|bytes| println!("the pickle has {bytes} bytes\n"));
+        if let Some(bytes) = bytes {
+            let unresolved = alloc.snapshot_with(SnapshotOptions::default().symbols(false));
+            let depths =
+                unresolved.events.iter().map(|event| unresolved.stacks.frame_ids(event.stack));
+            let depth = depths.map(<[_]>::len).max().unwrap();
+            println!("the pickle has {bytes} bytes, and the deepest stack {depth} frames\n");
+        }
         group.bench_function(BenchmarkId::new("take", name), |bencher| {
             bencher.iter(|| alloc.snapshot())
         });

@@ -66,11 +66,13 @@ fn a_full_ring_records_without_allocating() {
     for level in [Level::CallSite, Level::Stacks] {
         let (alloc, stream) = warm(1);
         alloc.set_history(HistoryOptions::new(level).events(1000));
-        let counts = [(); 2].map(|()| {
+        let mut counts = Vec::with_capacity(2);
+        // An unrolled loop would have new stacks in its second round.
+        while counts.len() < std::hint::black_box(2) {
             let before = ALLOCATIONS.get();
             (0..200).for_each(|_| churn(&alloc, &stream, 0..10, drop));
-            ALLOCATIONS.get() - before
-        });
+            counts.push(ALLOCATIONS.get() - before);
+        }
         assert!(counts[0] > 0 && counts[1] == 0, "{counts:?}");
     }
 }
