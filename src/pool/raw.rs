@@ -1,6 +1,6 @@
 //! The address layer, for frameworks whose tensors hold a bare pointer.
 //!
-//! Blocks are routed, ordered and checked just as [`Buffer`](crate::Buffer)s are. An address alone
+//! Blocks are routed, ordered and checked just as [`Buffer`]s are. An address alone
 //! finds its allocator and device, from any thread. Zero bytes have the address 0, on which every
 //! call here does nothing.
 //!
