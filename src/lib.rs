@@ -8,9 +8,9 @@ mod heap;
 
 mod report;
 
-mod snapshot;
+pub mod snapshot;
 
-mod history;
+pub mod history;
 
 mod device;
 
@@ -28,6 +28,7 @@ pub use device::{
     CaptureMode, Device, DeviceError, DeviceErrorKind, HostControl, HostKernel, HostMemory,
     HostOptions, Kernel, RawGraph, Stream,
 };
+pub use diagnose::profile;
 pub use error::{AddressProblem, Error, Result};
 pub use graph::{
     Attachment, Capture, CaptureOptions, Claims, Graph, GraphSet, GraphTree, Input, Outputs,
@@ -54,5 +55,7 @@ pub use snapshot::trace;
 #[doc = include_str!("../docs/checks.md")]
 #[doc = include_str!("../docs/cudarc.md")]
 #[doc = include_str!("../docs/outputs.md")]
+#[doc = include_str!("../docs/profiling.md")]
+#[doc = include_str!("../docs/snapshots.md")]
 #[doc = include_str!("../docs/trees.md")]
 struct Manual;

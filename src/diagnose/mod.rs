@@ -2,3 +2,4 @@
 
 mod assertions;
 mod leak_scope;
+pub mod profile;
