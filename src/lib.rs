@@ -8,6 +8,8 @@ mod heap;
 
 mod report;
 
+pub mod trace;
+
 pub mod snapshot;
 
 pub mod history;
@@ -45,8 +47,6 @@ pub use report::{
     Hold, Holder, LeakReport, Origin, OutOfMemory, Overwritten, Pinned, Problem, Retained, Run,
     Severity, Stray, Survivor, Upload,
 };
-
-pub use snapshot::trace;
 
 /// Runs the examples in `docs/` as tests.
 #[cfg(doctest)]

@@ -59,6 +59,7 @@ pub(crate) struct Transfer {
 /// What does not change about a device.
 pub(super) struct Properties {
     pub name: String,
+    pub ordinal: usize,
     pub capacity: u64,
     pub virtual_memory: bool,
     /// How long an event recorded on an idle stream may take to complete.

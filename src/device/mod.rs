@@ -111,6 +111,11 @@ impl Device {
         &self.0.properties.name
     }
 
+    /// Which GPU this is, or 0 for a host device.
+    pub fn ordinal(&self) -> usize {
+        self.0.properties.ordinal
+    }
+
     /// Whether this is a host device rather than a GPU.
     pub fn is_host(&self) -> bool {
         self.host_control().is_some()

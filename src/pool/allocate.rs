@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use super::block::{Birth, BlockRef, Request, Slot};
 use super::branches::BranchSet;
 use super::core::Core;
 use super::directory;
 use super::guards::{GUARD, Watch};
-use super::lane::{Birth, BlockRef, Lane, LaneRef, Request, Slot};
+use super::lane::{Lane, LaneRef};
 use super::observers::FailedRequest;
 use super::reclaim::{self, Goal};
 use super::routes::{self, Target};

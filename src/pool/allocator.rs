@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 
+use super::block::Request;
 use super::core::Core;
-use super::lane::Request;
 use super::{Backing, Buffer, Checks, Stats, directory, reclaim, routes};
 use crate::{Device, Result, Stream};
 

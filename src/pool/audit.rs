@@ -14,7 +14,8 @@ use std::cmp::Reverse;
 use ahash::AHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::lane::{Lane, LaneRef, Slot};
+use super::block::Slot;
+use super::lane::{Lane, LaneRef};
 use super::routes::{Reason, Route};
 use super::seen::{Seen, Symbols};
 use super::{Recorder, directory, guards};

@@ -14,7 +14,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::ancestry::{Ancestry, Clock};
 use super::arena::Arena;
-use super::lane::{Request, Slot};
+use super::block::{Request, Slot};
 use crate::device::{BoundStream, Stream, StreamKey};
 
 /// Indices of a capture's streams, in ascending order.

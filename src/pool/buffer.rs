@@ -6,9 +6,10 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::allocate::Taken;
+use super::block::{BlockId, BlockRef};
 use super::free::disown;
 use super::guards::{OriginId, note_origin};
-use super::lane::{BlockId, BlockRef, LaneRef};
+use super::lane::LaneRef;
 use crate::device::Transfer;
 use crate::{Error, Result, Stream};
 

@@ -5,7 +5,8 @@
 
 use std::fmt;
 
-use super::lane::{Block, BlockId, Lane, LaneRef, Slot};
+use super::block::{Block, BlockId, Slot};
+use super::lane::{Lane, LaneRef};
 use super::ledger::Tally;
 use super::{Pool, leak_check, reclaim};
 use crate::device::Patience;

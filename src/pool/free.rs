@@ -1,6 +1,7 @@
 //! Freeing a block, and what must happen before its bytes are reused.
 
-use super::lane::{BlockRef, Lane, LaneGuard, Slot};
+use super::block::{BlockRef, Slot};
+use super::lane::{Lane, LaneGuard};
 use super::reclaim;
 use crate::history::{Addresses, unwind};
 use crate::snapshot::Action;

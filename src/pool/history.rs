@@ -2,7 +2,8 @@
 
 use std::panic::Location;
 
-use super::lane::{Block, Lane, LaneRef, Request, Slot};
+use super::block::{Block, Request, Slot};
+use super::lane::{Lane, LaneRef};
 use super::{Allocator, Pool};
 use crate::Stream;
 use crate::history::{Control, HistoryOptions, Origin, Source, Trees};

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use ahash::{AHashMap, AHashSet};
 
-use super::lane::{Block, Lane, LaneGuard, LaneRef, Slot};
+use super::block::{Block, Slot};
+use super::lane::{Lane, LaneGuard, LaneRef};
 use super::seen::{Seen, Symbols};
 use super::{Claim, Pool, Recorder, directory};
 use crate::report::{LeakReport, Stray};

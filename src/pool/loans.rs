@@ -9,8 +9,9 @@ use std::ops::Range;
 use ahash::AHashMap;
 use smallvec::SmallVec;
 
+use super::block::Slot;
 use super::free::disown;
-use super::lane::{LaneGuard, Slot};
+use super::lane::LaneGuard;
 
 /// By address.
 #[derive(Default)]

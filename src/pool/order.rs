@@ -5,7 +5,8 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use rangemap::RangeSet;
 
-use super::lane::{BlockId, BlockRef, LaneRef};
+use super::block::{BlockId, BlockRef};
+use super::lane::LaneRef;
 use super::outputs::Inspector;
 use super::overwrites::{Provenance, Writer};
 use super::records::{Graphs, Lease};

@@ -3,8 +3,9 @@
 use ahash::AHashMap;
 
 use super::arena::Arena;
+use super::block::Request;
 use super::core::Core;
-use super::lane::{LaneRef, Request};
+use super::lane::LaneRef;
 use crate::report::{Holder, OutOfMemory};
 use crate::snapshot::Action;
 

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::lane::{BlockId, BlockRef, LaneGuard, Request, Slot};
+use super::block::{BlockId, BlockRef, Request, Slot};
+use super::lane::LaneGuard;
 use super::{Buffer, Pool};
 
 /// Where each replay of a graph puts one of its outputs.

@@ -11,7 +11,8 @@ use std::sync::{Arc, OnceLock};
 
 use rangemap::{RangeMap, RangeSet};
 
-use super::lane::{Block, Lane};
+use super::block::Block;
+use super::lane::Lane;
 use crate::report::{Overwritten, Run};
 use crate::{Error, Result};
 

@@ -15,8 +15,9 @@
 //! # Ok::<(), graphpool::Error>(())
 //! ```
 
+use super::block::{Request, Slot};
 use super::free::disown;
-use super::lane::{LaneGuard, LaneRef, Request, Slot};
+use super::lane::{LaneGuard, LaneRef};
 use super::{directory, loans};
 use crate::{AddressProblem, Allocator, Buffer, Error, Result, Stream};
 

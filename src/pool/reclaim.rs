@@ -6,10 +6,11 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use super::arena::Backing;
+use super::block::{Block, Slot};
 use super::core::Core;
 use super::free::unpin;
 use super::guards;
-use super::lane::{Block, Lane, LaneRef, Slot};
+use super::lane::{Lane, LaneRef};
 use super::waitlist::{Fences, Streams, Waitlist};
 use crate::device::{BoundStream, Device, DeviceResult, Patience};
 use crate::history::Origin;

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
+use super::block::BlockRef;
 use super::branches::Branches;
 use super::free::unpin;
 use super::guards::OwnChecks;
-use super::lane::BlockRef;
 use super::order::Inputs;
 use super::overwrites::Writer;
 use super::recording::Recording;

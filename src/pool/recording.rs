@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
+use super::block::{BlockId, Request, Slot};
 use super::branches::Branches;
 use super::guards::OwnChecks;
-use super::lane::{BlockId, Lane, Request, Slot};
+use super::lane::Lane;
 use super::order::Inputs;
 use super::overwrites::{Provenance, Writer};
 use super::{Constant, Kind};

@@ -7,7 +7,8 @@ use ahash::AHashMap;
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
-use super::lane::{BlockRef, Lane, Slot};
+use super::block::{BlockRef, Slot};
+use super::lane::Lane;
 use super::overwrites::Overwrites;
 use super::recording::Recording;
 use super::waitlist::{Fences, Streams, Waitlist};

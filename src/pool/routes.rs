@@ -8,7 +8,8 @@ use ahash::AHashMap;
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::Checks;
-use super::lane::{Block, BlockRef, LaneRef};
+use super::block::{Block, BlockRef};
+use super::lane::LaneRef;
 use crate::device::{CaptureId, Device, StreamKey};
 
 /// The open captures and warm-ups of one device, whichever allocators they belong to.

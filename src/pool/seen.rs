@@ -4,7 +4,7 @@ use std::panic::Location;
 
 use ahash::AHashMap;
 
-use super::lane::Block;
+use super::block::Block;
 use crate::history::Stack;
 use crate::report::{BlockInfo, Frame};
 

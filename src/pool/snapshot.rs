@@ -83,7 +83,7 @@ impl Core {
             name: Some(self.device.name().to_owned()),
             capacity: Some(self.device.capacity()),
             limit: self.limit(),
-            ..DeviceInfo::default()
+            index: self.device.ordinal() as _,
         };
         Snapshot { device, segments, out_of_memory, ..export.finish(&self.history) }
     }

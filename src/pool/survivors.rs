@@ -5,7 +5,8 @@ use std::panic::Location;
 
 use ahash::AHashMap;
 
-use super::lane::{Block, BlockRef, Lane, LaneRef};
+use super::block::{Block, BlockRef};
+use super::lane::{Lane, LaneRef};
 use super::seen::{Seen, Symbols};
 use super::{Allocator, reclaim};
 use crate::Result;

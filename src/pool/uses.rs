@@ -2,8 +2,9 @@
 
 use smallvec::SmallVec;
 
+use super::block::Slot;
 use super::guards;
-use super::lane::{Lane, Slot};
+use super::lane::Lane;
 use super::routes::{Reason, Route};
 use super::waitlist::add_once;
 use crate::device::{CaptureStatus, DeviceResult, Stream, StreamKey};

@@ -10,14 +10,6 @@ mod read;
 mod stacks;
 mod write;
 
-// The crate's root exports `trace`. Were the module itself hidden, it would be hidden there too.
-#[path = "."]
-mod exported {
-    pub mod trace;
-}
-#[doc(hidden)]
-pub use exported::trace;
-
 pub use events::{Action, Event, Missing};
 pub use model::{Block, BlockState, DeviceInfo, PoolIndex, PoolInfo, Segment, Shortage, Snapshot};
 pub use read::ReadError;

@@ -34,6 +34,7 @@ impl Cuda {
         let name = CStr::from_bytes_until_nul(&name).unwrap_or_default();
         let properties = Properties {
             name: name.to_string_lossy().into_owned(),
+            ordinal,
             capacity: capacity as u64,
             virtual_memory: memory::is_supported(device),
             event_latency: Duration::from_micros(50),

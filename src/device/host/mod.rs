@@ -78,6 +78,7 @@ impl Host {
         };
         let properties = Properties {
             name: "host".to_owned(),
+            ordinal: 0,
             capacity: options.capacity,
             virtual_memory: true,
             event_latency: Duration::ZERO,

@@ -13,7 +13,8 @@ use crate::device::{
     CaptureId, CaptureStatus, Contents, DeviceError, DeviceResult, Stage, Stream, StreamKey, Word,
 };
 use crate::pool::ancestry::Clock;
-use crate::pool::lane::{Lane, Slot};
+use crate::pool::block::Slot;
+use crate::pool::lane::Lane;
 use crate::pool::recording::Recording;
 use crate::pool::seen::Seen;
 use crate::pool::{Kind, Recorder};

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use super::{State, Subject};
 use crate::Result;
 use crate::device::{DeviceResult, Patience, Stage, Stream};
+use crate::pool::block::{BlockRef, Slot};
 use crate::pool::free::unpin;
-use crate::pool::lane::{BlockRef, Lane, LaneRef, Slot};
+use crate::pool::lane::{Lane, LaneRef};
 use crate::pool::waitlist::{Fences, Streams};
 use crate::pool::{Allocator, reclaim};
 

@@ -20,9 +20,10 @@ pub(super) use eager::check_freed;
 use tags::Tags;
 
 use super::allocate::{Order, Place, Taken};
+use super::block::{Block, Slot};
 use super::core::Core;
 use super::free::disown;
-use super::lane::{Block, Lane, LaneGuard, Slot};
+use super::lane::{Lane, LaneGuard};
 use super::seen::Seen;
 use crate::device::{
     CaptureStatus, DeviceErrorKind, DeviceResult, FaultLog, Fence, Patience, Stage, Stream,
