@@ -103,16 +103,18 @@ fn measure(way: &str) -> Result<Figures> {
             .map_err(Error::wrap)
     };
     let empty = used()?;
-    if matches!(way, "threshold" | "nodes") {
-        raise_release_threshold(stream.context().cu_device()).map_err(Error::wrap)?;
-    }
+    let pool = driver_pool(stream.context().cu_device(), matches!(way, "threshold" | "nodes"))
+        .map_err(Error::wrap)?;
     let model = Llama::random(Config::new(8, 1024), Precision::Dense(DType::BF16), 256, &device)?;
     let states: Vec<_> =
         BATCHES.iter().map(|&batch| model.new_state(batch)).collect::<Result<_>>()?;
     // Kernels are loaded by now, so that no way's capture is charged for that.
     states.iter().try_for_each(|state| model.step(state).map(drop))?;
     device.synchronize()?;
+    // Loading has left its temporaries in whichever pool served it.
     alloc.trim().map_err(Error::wrap)?;
+    // SAFETY: the pool is the device's own.
+    unsafe { sys::cuMemPoolTrimTo(pool, 0) }.result().map_err(Error::wrap)?;
 
     let start = Instant::now();
     let options = CaptureOptions::default().transient(true);
@@ -172,12 +174,17 @@ fn capture_with_memory_nodes<'a>(
     }))
 }
 
-fn raise_release_threshold(device: sys::CUdevice) -> std::result::Result<(), result::DriverError> {
-    let (mut pool, mut threshold) = (std::ptr::null_mut(), u64::MAX);
+/// The driver's own pool, with its release threshold raised if it is to `keep` its memory.
+fn driver_pool(
+    device: sys::CUdevice,
+    keep: bool,
+) -> std::result::Result<sys::CUmemoryPool, result::DriverError> {
+    let (mut pool, mut threshold) = (std::ptr::null_mut(), if keep { u64::MAX } else { 0 });
     let attribute = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
     // SAFETY: all that is pointed to outlives the calls.
     unsafe {
         sys::cuDeviceGetDefaultMemPool(&mut pool, device).result()?;
-        sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()).result()
+        sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut threshold).cast()).result()?;
     }
+    Ok(pool)
 }

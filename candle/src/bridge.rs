@@ -6,8 +6,12 @@ use candle_core::cuda::cudarc::driver::DevicePtr;
 use candle_core::cuda::{CudaStorage, CudaStorageSlice};
 use candle_core::op::BackpropOp;
 use candle_core::{CudaDevice, DType, Device, Error, Result, Shape, Storage, Tensor, bail};
-use graphpool::typed::{StreamAllocator, Workspace};
-use graphpool::{Allocator, Buffer, Stream, hook, raw};
+use graphpool::typed::Workspace;
+use graphpool::{Allocator, Buffer, Checks, Stream, hook, raw};
+use parking_lot::ReentrantMutex;
+
+/// What cuBLAS has by default on Hopper, so that it chooses the same kernels as it does uncaptured.
+const WORKSPACE_BYTES: usize = 32 << 20;
 
 /// Checks that the tensors of `device` come from graphpool, and returns their allocator.
 ///
@@ -76,10 +80,8 @@ impl Bridge {
 
     /// Memory for [`with_workspace`](Self::with_workspace).
     pub(crate) fn new_workspace(&self) -> Result<Buffer> {
-        let on_stream = StreamAllocator::new(&self.allocator, &self.device.cuda_stream());
-        let workspace =
-            on_stream.and_then(|alloc| alloc.cublas_workspace(&self.device.cublas_handle()));
-        workspace.map(|workspace| workspace.buffer().clone()).map_err(theirs)
+        let allocate = || self.allocator.allocate(WORKSPACE_BYTES, &self.stream);
+        self.allocator.persistent(allocate).map_err(theirs)
     }
 
     /// Has cuBLAS use `workspace` during `body` alone. Left in place, it would be shared by the uncaptured
@@ -89,6 +91,15 @@ impl Bridge {
         workspace: &Buffer,
         body: impl FnOnce() -> Result<T>,
     ) -> graphpool::Result<T> {
+        // candle tells nobody which tensors it uses, so only the audit can keep them.
+        if self.allocator.checks() == Checks::Off {
+            return Err(graphpool::Error::other(
+                "candle cannot be captured safely with checks off",
+            ));
+        }
+        // Two threads would take each other's workspace. Ranks on other GPUs may be waiting for this one.
+        static ONE_AT_A_TIME: [ReentrantMutex<()>; 64] = [const { ReentrantMutex::new(()) }; 64];
+        let _turn = ONE_AT_A_TIME[self.stream.device().ordinal() % ONE_AT_A_TIME.len()].lock();
         let _workspace = Workspace::new(&self.device.cublas_handle(), workspace.clone())?;
         explained(body)
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use candle_core::{Device, Result};
 use graphpool::{Buffer, CaptureOptions, Pool, Stream};
 
-use crate::bridge::{Bridge, theirs};
+use crate::bridge::{Bridge, explained, theirs};
 use crate::{Output, Tensors};
 
 /// A private pool for the graphs of one device. They share its memory, and replay one at a time.
@@ -55,7 +55,8 @@ impl Graphs {
         name: impl Into<String>,
         mut body: impl FnMut() -> Result<T>,
     ) -> Result<(Graph, T::Checked)> {
-        self.bridge.with_workspace(&self.workspace, &mut body).map_err(theirs)?;
+        // Not with our workspace, which a replay on another thread may be using.
+        explained(&mut body).map_err(theirs)?;
         self.capture_warm(name, body)
     }
 

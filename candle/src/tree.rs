@@ -115,8 +115,9 @@ impl<K: Hash + Eq + Debug> Tree<K> {
     /// Does the work of `body`, from a graph if it can.
     ///
     /// `body` is not called for a replay, so it must get every tensor that differs between calls from its
-    /// argument. Tensors that it captures, such as weights, count as fixed. The results stay intact until
-    /// the next [`step`](Self::step), and carry no gradients.
+    /// argument. Tensors that it captures, such as weights, count as fixed. An input that it writes to must be
+    /// marked [`written`](Input::written), or the write goes to a copy. The results stay intact until the next
+    /// [`step`](Self::step). Gradients reach fixed inputs, but do not pass from one call to another.
     pub fn run<'a>(
         &mut self,
         key: K,
@@ -138,11 +139,20 @@ impl<K: Hash + Eq + Debug> Tree<K> {
         let arguments = roles.iter().zip(&inputs).map(|(role, input)| role.on(&input.buffer));
         let buffers = tree.run(key.clone(), &bridge.stream, arguments, |buffers| {
             bridge.with_workspace(workspace, || {
-                let lend = |(buffer, input): (Buffer, &Output)| {
-                    bridge.lend(&buffer, &input.shape, input.dtype)
-                };
-                let tensors =
-                    body(buffers.into_iter().zip(&inputs).map(lend).collect::<Result<_>>()?)?;
+                let argument =
+                    |((buffer, input), role): ((Buffer, &Output), &Input<'_>)| match role.source {
+                        // Only the tensor itself gets a gradient, if it is a variable.
+                        Source::Tensor(tensor) if role.fixed => Ok(tensor.clone()),
+                        _ => bridge.lend(&buffer, &input.shape, input.dtype),
+                    };
+                let tensors = body(
+                    buffers
+                        .into_iter()
+                        .zip(&inputs)
+                        .zip(&roles)
+                        .map(argument)
+                        .collect::<Result<_>>()?,
+                )?;
                 *results =
                     tensors.iter().map(|tensor| (tensor.shape().clone(), tensor.dtype())).collect();
                 tensors.iter().map(|tensor| bridge.share(tensor)).collect()

@@ -24,6 +24,8 @@ fn main() {
         outputs_are_checked_lent_and_copied,
         a_pageable_upload_is_a_constant_and_a_pinned_one_is_live,
         a_tree_runs_each_call_once,
+        a_tree_trains_a_variable,
+        what_cannot_be_captured_is_refused,
         tensors_can_be_dropped_anywhere,
         a_created_stream_needs_event_tracking_off,
         a_capture_with_no_pool_gets_the_drivers_memory,
@@ -250,6 +252,32 @@ fn a_tree_runs_each_call_once(device: &Device, _: &Allocator) -> Result<()> {
         "{stats:?}"
     );
     Ok(())
+}
+
+fn a_tree_trains_a_variable(device: &Device, _: &Allocator) -> Result<()> {
+    let (mut tree, weight) = (Tree::new(device)?, candle_core::Var::new(&[256f32, 512.0], device)?);
+    for _ in 0..8 {
+        tree.step();
+        tree.run("descend", [Input::fixed(weight.as_tensor()).written()], |x| {
+            let gradients = x[0].sqr()?.sum_all()?.backward()?;
+            weight
+                .set(&(&x[0] - gradients.get(&weight).expect("a gradient") * 0.25)?)
+                .map(|()| vec![])
+        })?;
+    }
+    assert_eq!((values(&weight)?, tree.stats().replays), (vec![1.0, 2.0], 5));
+    Ok(())
+}
+
+fn what_cannot_be_captured_is_refused(device: &Device, alloc: &Allocator) -> Result<()> {
+    let (graphs, x) = (Graphs::new(device)?, Tensor::ones(4, DType::F32, device)?);
+    assert!(graphs.capture("download", || x.to_vec1::<f32>().map(drop)).is_err());
+    let checks = alloc.set_checks(Checks::Off);
+    assert!(
+        graphs.capture("unaudited", || x.sqr()).unwrap_err().to_string().contains("checks off")
+    );
+    alloc.set_checks(checks);
+    graphs.capture("afterwards", || x.sqr()).map(drop)
 }
 
 fn tensors_can_be_dropped_anywhere(device: &Device, alloc: &Allocator) -> Result<()> {

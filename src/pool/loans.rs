@@ -27,10 +27,10 @@ struct Loan {
 }
 
 impl Loans {
-    /// The block that was last lent at `address`, and the end of what was lent.
+    /// The block that was last lent at `address`.
     #[inline]
-    pub(super) fn at(&self, address: u64) -> Option<(Slot, u64)> {
-        self.0.get(&address)?.blocks.last().copied()
+    pub(super) fn at(&self, address: u64) -> Option<Slot> {
+        self.0.get(&address)?.blocks.last().map(|&(slot, _)| slot)
     }
 
     pub(super) fn spans(&self) -> impl Iterator<Item = Range<u64>> {

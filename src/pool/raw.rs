@@ -51,14 +51,14 @@ pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
     Ok(())
 }
 
-/// A [`Buffer`] that shares the block at `address`, which still has to be freed. Once it has been, this is
+/// A [`Buffer`] that shares a block from `address` to its end. Once the address has been freed, this is
 /// like any other buffer: it can be a transient output, or a tree's input.
 pub fn share(address: u64) -> Result<Buffer> {
     if address == 0 {
         return Ok(Buffer::new(None, 0));
     }
     let (mut lane, slot) = find(address)?;
-    let end = lane.loans.at(address).map_or(address + lane.blocks[slot].requested, |(_, end)| end);
+    let end = lane.blocks[slot].address + lane.blocks[slot].requested;
     lane.blocks[slot].owners += 1;
     Ok(Buffer::new(Some((lane.block_ref(slot), address)), (end - address) as usize))
 }
@@ -116,7 +116,7 @@ fn find(address: u64) -> Result<(LaneGuard, Slot)> {
 #[inline]
 fn find_in(lane: LaneRef, address: u64) -> Option<(LaneGuard, Slot)> {
     let lane = lane.lock()?;
-    let lent = lane.loans.at(address).map(|(slot, _)| slot);
+    let lent = lane.loans.at(address);
     let slot = lent.or_else(|| lane.addresses.get(&address).copied())?;
     Some((lane, slot))
 }

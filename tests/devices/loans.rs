@@ -32,7 +32,7 @@ suite! {
         let buffer = rig.filled(KIB, 1);
         let (weak, view) = (buffer.downgrade(), buffer.view(8..24).unwrap());
         let loans = [&buffer, &buffer, &view].map(|buffer| raw::lend(buffer, &rig.stream).unwrap());
-        assert_eq!(span(&raw::share(loans[2]).unwrap()), span(&view));
+        assert_eq!(span(&raw::share(loans[2]).unwrap()), view.address()..span(&buffer).end);
         assert_eq!(raw::lend(&buffer.view(8..8).unwrap(), &rig.stream).unwrap(), 0);
         drop((buffer, view));
         for address in loans {

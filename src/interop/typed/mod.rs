@@ -22,7 +22,7 @@ mod slice;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
+use cudarc::driver::{CudaStream, DevicePtrMut, DeviceRepr};
 
 #[cfg(feature = "cublas")]
 pub use cublas::Workspace;
@@ -54,7 +54,8 @@ impl StreamAllocator {
     /// Allocates `len` values, and leaves them unset.
     ///
     /// # Safety
-    /// They must be written before they are read, unless any bits are a valid `T`.
+    /// They must be written before they are read, unless any bits are a valid `T`. That goes for what the
+    /// slice's buffer, or a replay, writes over them too.
     #[track_caller]
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<Slice<T>> {
         let buffer = self.allocator.allocate(len.saturating_mul(size_of::<T>()), &self.stream)?;
@@ -64,23 +65,23 @@ impl StreamAllocator {
 
     /// Allocates `len` values, and queues setting them to zero.
     #[track_caller]
-    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Slice<T>> {
-        // SAFETY: it is written next.
+    pub fn alloc_zeros<T: DeviceRepr + Pod>(&self, len: usize) -> Result<Slice<T>> {
+        // SAFETY: any bits are a valid `T`.
         let mut slice = unsafe { self.alloc(len) }?;
-        if len > 0 {
-            self.theirs.memset_zeros(&mut slice).map_err(Error::other)?;
-        }
+        let buffer = slice.buffer().clone();
+        // Going through cudarc's trait lets it order other streams after this.
+        let (_, written) = slice.device_ptr_mut(&self.theirs);
+        buffer.fill(&self.stream, 0)?;
+        drop(written);
         Ok(slice)
     }
 
     /// Allocates a copy of `values`. In a capture the graph keeps them as a constant.
     #[track_caller]
-    pub fn clone_htod<T: DeviceRepr>(&self, values: &[T]) -> Result<Slice<T>> {
-        // SAFETY: it is written next.
+    pub fn clone_htod<T: DeviceRepr + Pod>(&self, values: &[T]) -> Result<Slice<T>> {
+        // SAFETY: any bits are a valid `T`.
         let mut slice = unsafe { self.alloc(values.len()) }?;
-        // SAFETY: these are the values' own bytes, which are only copied.
-        let bytes =
-            unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) };
+        let bytes = bytemuck::cast_slice(values);
         if !values.is_empty()
             && !self.allocator.capture_upload(&self.stream, slice.buffer().address(), bytes)?
         {
