@@ -1,5 +1,8 @@
 //! What all the commands do with their inputs and outputs.
 
+use std::fs;
+use std::process::Command;
+
 use serde_json::json;
 
 use crate::{alloc, file, graphpool, sample, segment};
@@ -58,4 +61,21 @@ fn a_file_may_have_several_devices() {
     assert!(largest.stderr.contains("has devices [0, 1]; using 1"), "{}", largest.stderr);
     assert_eq!(graphpool("diff in in --json --gpu 0", &files).json()["reserved_bytes"]["new"], 512);
     graphpool("diff in in --gpu 2", &files).assert_refused("--gpu must be one of [0, 1]");
+}
+
+#[test]
+fn a_file_behind_a_descriptor_keeps_what_it_has() {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("in"), "alloc 7 512 0\n").unwrap();
+    let script = r#"echo kept > log
+        "$0" replay in --device host --placements /dev/stdout >> log
+        "$0" replay in --device host --placements /dev/fd/3 3>> log
+        "$0" replay in --device host --placements /dev/stdout > both"#;
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", script, env!("CARGO_BIN_EXE_graphpool")]).current_dir(&folder);
+    assert!(shell.output().unwrap().status.success());
+    let [log, both] =
+        ["log", "both"].map(|name| fs::read_to_string(folder.path().join(name)).unwrap());
+    assert!(log.starts_with("kept\nid,") && log.matches("id,address").count() == 2, "{log}");
+    assert!(both.starts_with("id,address,bytes\n7,") && both.contains("peak live"), "{both}");
 }

@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
@@ -116,9 +117,11 @@ pub fn write(
     };
     let write = || {
         // A pipe or `/dev/stdout` is written to, and not replaced.
-        let is_descriptor = path.starts_with("/dev/fd") || path.parent() == Some("/dev".as_ref());
+        let is_descriptor =
+            ["/dev/fd", "/proc/self/fd"].iter().any(|folder| path.starts_with(folder))
+                || path.parent() == Some("/dev".as_ref());
         if is_descriptor || fs::metadata(path).is_ok_and(|file| !file.is_file()) {
-            return fill(&File::create(path)?);
+            return fill(&open_stream(path)?);
         }
         // A link stays, and what it points to is replaced.
         let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
@@ -134,6 +137,17 @@ pub fn write(
     };
     write()
         .map_err(|error| Failure::BadInput(format!("cannot write {}: {error}", text::path(path))))
+}
+
+/// Opens a pipe, a device or a descriptor, behind which the shell may have put a file with contents.
+fn open_stream(path: &Path) -> io::Result<File> {
+    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (ours, named) = (stdout.metadata()?, fs::metadata(path)?);
+    // Opened again it would have its own position, and what is printed next would overwrite this.
+    if (ours.dev(), ours.ino()) == (named.dev(), named.ino()) {
+        return Ok(stdout);
+    }
+    File::options().append(true).open(path)
 }
 
 fn cannot_read(name: &str, error: &io::Error) -> Failure {
