@@ -79,3 +79,15 @@ fn a_file_behind_a_descriptor_keeps_what_it_has() {
     assert!(log.starts_with("kept\nid,") && log.matches("id,address").count() == 2, "{log}");
     assert!(both.starts_with("id,address,bytes\n7,") && both.contains("peak live"), "{both}");
 }
+
+#[test]
+fn a_page_never_replaces_another_snapshot() {
+    for other in [sample("out-of-memory"), file(&[], &[])] {
+        let files = [("rank0", other), ("rank1", file(&[], &[]))];
+        let run = graphpool("view -o rank0 rank1", &files);
+        run.assert_refused("rank0, which looks like a snapshot");
+        assert_eq!(fs::read(run.folder.path().join("rank0")).unwrap(), files[0].1);
+    }
+    let files = [("in", file(&[], &[])), ("page", b"<!doctype html>".to_vec())];
+    assert!(graphpool("view in -o page", &files).file("page").contains("</script>"));
+}

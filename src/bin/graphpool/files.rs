@@ -106,6 +106,15 @@ pub fn keep_apart(flag: &str, output: &Path, what: &str, input: &Path) -> Result
     Ok(())
 }
 
+/// Whether `path` is a file that begins as a pickle or a JSON object does.
+pub fn looks_like_snapshot(path: &Path) -> bool {
+    let mut first = [0];
+    // Reading from a pipe or a terminal could wait for ever.
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut first)).is_ok()
+        && matches!(first, [0x80 | b'{'])
+}
+
 /// Writes a file that appears whole or not at all.
 pub fn write(
     path: &Path,
