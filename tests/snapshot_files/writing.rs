@@ -1,7 +1,9 @@
 //! Our own files.
 
+use std::fs;
 use std::io::ErrorKind;
 use std::num::NonZeroU32;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::sync::Arc;
 
 use graphpool::snapshot::{
@@ -123,7 +125,7 @@ fn a_failed_save_leaves_the_old_file_and_nothing_else() {
     let folder = tempfile::tempdir().unwrap();
     let (path, good) = (folder.path().join("memory.JSON"), history(10, 2));
     good.save(&path).unwrap();
-    assert!(std::fs::read(&path).unwrap().starts_with(br#"{"graphpool":{"version":1,"#));
+    assert!(fs::read(&path).unwrap().starts_with(br#"{"graphpool":{"version":1,"#));
 
     let (mut no_pool, mut no_stack) = (good.clone(), good.clone());
     no_pool.pools.clear();
@@ -134,4 +136,18 @@ fn a_failed_save_leaves_the_old_file_and_nothing_else() {
     }
     assert_eq!(Snapshot::open(&path).unwrap(), good);
     assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+}
+
+#[test]
+fn a_save_replaces_only_a_file_and_keeps_it_private() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, link] = ["private", "link"].map(|name| folder.path().join(name));
+    fs::write(&path, "old").unwrap();
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).unwrap();
+    symlink(&path, &link).unwrap();
+
+    assert_eq!(history(10, 2).save(&link).unwrap_err().kind(), ErrorKind::AlreadyExists);
+    assert!(link.is_symlink() && fs::read(&path).unwrap() == b"old");
+    history(10, 2).save(&path).unwrap();
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
 }

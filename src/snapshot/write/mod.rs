@@ -5,7 +5,7 @@ mod layout;
 mod pickle;
 mod shrink;
 
-use std::fs::Permissions;
+use std::fs::{self, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -33,13 +33,22 @@ impl Snapshot {
 
     /// Writes a file that appears whole or not at all: JSON if `path` ends in `.json`, and otherwise
     /// a pickle. The folder must exist.
+    ///
+    /// A file that it replaces passes on its permissions. It refuses to replace a link, a pipe or a
+    /// device; give those to [`write`](Self::write).
     pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let path = path.as_ref();
         let is_json = path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));
+        let old = fs::symlink_metadata(path).ok();
+        if old.as_ref().is_some_and(|old| !old.is_file()) {
+            let message = "something that is not a regular file has that name";
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, message));
+        }
         // The umask decides who may read it, as it does for any other new file.
         let file = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(path.parent().unwrap_or(path))?;
+        old.map_or(Ok(()), |old| file.as_file().set_permissions(old.permissions()))?;
         self.write(if is_json { Format::Json } else { Format::Pickle }, file.as_file())?;
         file.as_file().sync_data()?;
         file.persist(path)?;
