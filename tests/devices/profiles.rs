@@ -194,4 +194,35 @@ suite! {
         assert_eq!((missing.overwritten, missing.trimmed + kept), (1 + 15_000 - 10_000, 10_000));
         assert_eq!(sizes(&snapshot, Action::Alloc).last(), Some(&5000));
     }
+
+    fn a_periodic_dump_never_displaces_the_latest_failures(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| {
+            (to.profile_freq, to.history, to.max_disk_bytes) = (1, Some(Level::CallSite), Some(100_000));
+        });
+        let churn = || (1..=1000).for_each(|bytes| drop(rig.buffer(bytes)));
+        run_out(rig);
+        churn();
+        let periodic = profiler.step().unwrap().unwrap();
+        assert_eq!(names(&folder), ["iteration_0_exit", "iteration_1"]);
+        let both = [periodic, profiler.take_exit_dump().unwrap().unwrap()];
+        assert!(both.iter().map(|path| fs::metadata(path).unwrap().len()).sum::<u64>() <= 100_000);
+
+        // This one fills the cap by itself.
+        run_out(rig);
+        assert!(profiler.step().unwrap_err().to_string().contains("iteration_1_exit"));
+        assert_eq!(names(&folder), ["iteration_1_exit"]);
+        fs::remove_dir_all(folder.path().join("iteration_1_exit")).unwrap();
+        assert!(profiler.step().unwrap().is_some());
+    }
+
+    fn a_repeated_failure_displaces_only_its_own_dump(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| {
+            (to.profile_freq, to.history, to.max_disk_bytes) = (1, Some(Level::CallSite), Some(100_000));
+        });
+        profiler.step().unwrap();
+        (1..=350).for_each(|bytes| drop(rig.buffer(bytes)));
+        (0..2).for_each(|_| run_out(rig));
+        assert!(fs::metadata(profiler.take_exit_dump().unwrap().unwrap()).unwrap().len() > 50_000);
+        assert_eq!(names(&folder), ["iteration_1", "iteration_1_exit"]);
+    }
 }

@@ -92,12 +92,15 @@ impl Dumps {
         let path = folder.join(format!("rank{}_memory_snapshot.pickle", self.rank));
 
         let (mut written, cap) = (self.written.lock(), self.settings.max_disk_bytes);
+        written.retain(|file| Identity::of(&file.path).as_ref() == Some(&file.identity));
         let mut attempt = || {
-            let bytes = cap.map(|cap| snapshot.shrink_to(Format::Pickle, cap)).transpose()?;
+            // A failure may never come again, so its dump is worth more than any periodic one.
+            let kept = written.iter().rfind(|file| file.is_exit && !is_exit);
+            let bytes = cap.map(|cap| shrink(&mut snapshot, cap, kept)).transpose()?;
             // First, so that a dump with nowhere to go costs no older one.
             fs::create_dir_all(&folder)?;
             if let Some((cap, bytes)) = cap.zip(bytes) {
-                make_room(&mut written, cap - bytes, &folder)?;
+                make_room(&mut written, cap - bytes, &path)?;
             }
             snapshot.save(&path)
         };
@@ -118,17 +121,26 @@ fn usage(allocator: &Allocator) -> f64 {
     allocator.stats().reserved_bytes as f64 / most.max(1) as f64
 }
 
-/// Deletes dumps until at most `max_bytes` of them remain: periodic ones first, and oldest first.
-/// Their folders go too once no rank has a file in them, except for the one that is `in_use`.
-fn make_room(written: &mut Vec<Written>, max_bytes: u64, in_use: &Path) -> io::Result<()> {
-    written.retain(|file| Identity::of(&file.path).as_ref() == Some(&file.identity));
+/// Cuts `snapshot` to fit under `cap` beside the dump that is `kept`, and returns its size.
+fn shrink(snapshot: &mut Snapshot, cap: u64, kept: Option<&Written>) -> io::Result<u64> {
+    let Some(kept) = kept else { return snapshot.shrink_to(Format::Pickle, cap) };
+    snapshot.shrink_to(Format::Pickle, cap.saturating_sub(kept.identity.bytes)).map_err(|error| {
+        let kept = kept.path.display();
+        io::Error::new(error.kind(), format!("{error} while {kept} is there"))
+    })
+}
+
+/// Deletes dumps until at most `max_bytes` of them remain: the one that `next` will replace anyway,
+/// then periodic ones, and oldest first. Their folders go too once no rank has a file in them.
+fn make_room(written: &mut Vec<Written>, max_bytes: u64, next: &Path) -> io::Result<()> {
     let mut bytes: u64 = written.iter().map(|file| file.identity.bytes).sum();
     while bytes > max_bytes {
-        let index = written.iter().position(|file| !file.is_exit).unwrap_or(0);
+        let replaced = written.iter().position(|file| file.path == next);
+        let index = replaced.or(written.iter().position(|file| !file.is_exit)).unwrap_or(0);
         fs::remove_file(&written[index].path)?;
         let file = written.remove(index);
         bytes -= file.identity.bytes;
-        if let Some(folder) = file.path.parent().filter(|&folder| folder != in_use) {
+        if let Some(folder) = file.path.parent().filter(|_| file.path != next) {
             _ = fs::remove_dir(folder);
         }
     }
