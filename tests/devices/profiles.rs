@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use graphpool::history::{Level, Phase, Schedule};
 use graphpool::profile::{ProfileError, Profiler, Settings};
 use graphpool::snapshot::{Action, Snapshot};
-use graphpool::{Buffer, GraphTree, TreeOptions};
+use graphpool::{Allocator, Buffer, GraphTree, TreeOptions};
 use tempfile::{TempDir, tempdir};
 
 use crate::rig::*;
@@ -224,5 +224,20 @@ suite! {
         (0..2).for_each(|_| run_out(rig));
         assert!(fs::metadata(profiler.take_exit_dump().unwrap().unwrap()).unwrap().len() > 50_000);
         assert_eq!(names(&folder), ["iteration_1", "iteration_1_exit"]);
+    }
+
+    fn two_allocators_cannot_write_over_each_others_dumps(rig: &Rig) {
+        let ((first, folder), other) = (dumping(rig, |_| {}), Allocator::new(&rig.device));
+        let start = |alloc, rank| {
+            let mut settings = Settings::default();
+            (settings.enable_memory_snapshot, settings.rank) = (true, Some(rank));
+            settings.save_memory_snapshot_folder = folder.path().join(".");
+            Profiler::start(alloc, settings).map(drop)
+        };
+        assert!(matches!(start(&rig.alloc, 3), Err(ProfileError::AlreadyProfiling)));
+        assert!(matches!(start(&other, 3), Err(ProfileError::SameFiles { rank: 3, .. })));
+        start(&other, 4).unwrap();
+        drop(first);
+        start(&other, 3).unwrap();
     }
 }

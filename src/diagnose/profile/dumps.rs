@@ -49,12 +49,36 @@ impl Identity {
     }
 }
 
+/// The names that the profilers of this process write under.
+static CLAIMS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Keeps other profilers from one folder and rank until it is dropped.
+pub(super) struct Claim(PathBuf);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        CLAIMS.lock().retain(|name| *name != self.0);
+    }
+}
+
 impl Dumps {
     pub(super) fn new(settings: &Settings) -> Result<Self, ProfileError> {
         let rank = settings.rank.map_or_else(|| keys::launcher_rank(std::env::var_os), Ok)?;
         let step = AtomicU64::new(settings.resumed_step);
         let (written, exit) = Default::default();
         Ok(Self { settings: settings.clone(), rank, step, written, exit })
+    }
+
+    /// The GPUs of one process share its rank, so by default their dumps would replace each other.
+    pub(super) fn claim(&self) -> Result<Claim, ProfileError> {
+        let (folder, rank) = (&self.settings.save_memory_snapshot_folder, self.rank);
+        let name = folder.join(rank.to_string());
+        let (name, mut claims) = (std::path::absolute(&name).unwrap_or(name), CLAIMS.lock());
+        if claims.contains(&name) {
+            return Err(ProfileError::SameFiles { folder: folder.clone(), rank });
+        }
+        claims.push(name.clone());
+        Ok(Claim(name))
     }
 
     /// Dumps whenever `allocator` runs out of memory. A failure is logged and kept, so that the

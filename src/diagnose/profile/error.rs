@@ -35,6 +35,19 @@ pub enum ProfileError {
     )]
     AlreadyProfiling,
 
+    /// Another allocator's profiler in this process gives its dumps the same names.
+    #[error(
+        "another profiler in this process writes the dumps of rank {rank} in {}\nhelp: give each its own `rank` or `save_memory_snapshot_folder`",
+        folder.display()
+    )]
+    #[non_exhaustive]
+    SameFiles {
+        /// The folder that both were given.
+        folder: PathBuf,
+        /// The rank that both have.
+        rank: u64,
+    },
+
     /// A dump could not be written. No part of it is left on disk.
     #[error("cannot write the memory snapshot {}: {cause}", path.display())]
     #[non_exhaustive]

@@ -25,7 +25,7 @@ mod settings;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use dumps::Dumps;
+use dumps::{Claim, Dumps};
 pub use error::ProfileError;
 pub use settings::Settings;
 
@@ -45,6 +45,7 @@ pub struct Profiler {
     /// How many steps have finished since it started.
     steps: u64,
     dumps: Option<(Arc<Dumps>, Observer)>,
+    _claim: Option<Claim>,
     /// The history settings that it replaced.
     before: Option<HistoryOptions>,
 }
@@ -57,6 +58,9 @@ impl Profiler {
         if allocator.control_history(|control| std::mem::replace(&mut control.has_profiler, true)) {
             return Err(ProfileError::AlreadyProfiling);
         }
+        let claim = dumps.as_ref().map(Dumps::claim).transpose().inspect_err(|_| {
+            allocator.control_history(|control| control.has_profiler = false);
+        })?;
         let Settings { schedule, resumed_step, record_tree_warm_ups, .. } = settings;
         allocator.control_history(|control| {
             control.phase = schedule.map_or(Phase::Active, |schedule| schedule.phase(0));
@@ -66,7 +70,8 @@ impl Profiler {
         });
         let before = settings.history().map(|options| allocator.set_history(options));
         let dumps = dumps.map(Arc::new).map(|dumps| (dumps.clone(), dumps.observe(allocator)));
-        Ok(Self { allocator: allocator.clone(), schedule, resumed_step, steps: 0, dumps, before })
+        let allocator = allocator.clone();
+        Ok(Self { allocator, schedule, resumed_step, steps: 0, dumps, _claim: claim, before })
     }
 
     /// Marks the end of a step. If a dump is due, this writes it and returns its path.
