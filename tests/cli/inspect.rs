@@ -128,3 +128,33 @@ fn ranks_are_shown_side_by_side() {
     ");
     assert_eq!(graphpool("inspect a b c --json", &files).json()[1]["rank"], 2);
 }
+
+#[test]
+fn rounding_is_not_taken_for_fragmentation() {
+    let mut full = segment(0, 0, &[(512, "scalars.py"); 4096]);
+    full["blocks"]
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|it| it["requested_size"] = 8.into());
+    for events in [vec![oom(8, 0)], vec![oom(8, 0), free(0, 8), alloc(0, 8, "scalars.py")]] {
+        let finding = &report(file(&[full.clone()], &events))["findings"][0];
+        assert_eq!(finding["cause"], "live_blocks", "{finding:#}");
+        assert_eq!(finding["holder"]["site"], "scalars.py:1 (f)");
+        assert_eq!(finding["details"][1], "the live blocks lost 2.0 MiB more to rounding");
+    }
+
+    let shortage = json!({"size": 2 * MIB + 1, "device_free": 1024 * MIB});
+    let small = segment(0, 0, &[(512, "a.py"), (2 * MIB - 512, "free")]);
+    for segments in [vec![], vec![small]] {
+        let header = json!({"limit": 3 * MIB, "out_of_memory": shortage});
+        let json = report(json!({"graphpool": header, "segments": segments}).to_string().into());
+        assert_eq!(json["findings"][0]["cause"], "request_too_large");
+        assert_eq!(json["findings"][0]["details"][1], "the limit is 3.0 MiB");
+    }
+    // PyTorch's files do not give its limit.
+    assert_eq!(
+        report(file(&[], &[oom(MIB, 1024 * MIB)]))["findings"][0]["cause"],
+        "request_too_large"
+    );
+}

@@ -5,6 +5,9 @@ use serde::Serialize;
 use super::report::{OutOfMemory, Pool, Row, State};
 use crate::text::{Bytes, count, percent};
 
+/// Neither graphpool nor PyTorch reserves memory in smaller steps.
+const GRANULE: u64 = 2 << 20;
+
 /// Something that is wrong, as a headline, its evidence and what to do.
 #[derive(Serialize)]
 pub struct Finding {
@@ -58,6 +61,10 @@ pub fn shortage(failure: &OutOfMemory, pools: &[Pool]) -> Finding {
         Bytes(live),
         percent(live, reserved)
     )];
+    let rounding = failure.occupied_bytes.saturating_sub(live);
+    if rounding > reserved / 10 {
+        details.push(format!("the live blocks lost {} more to rounding", Bytes(rounding)));
+    }
     details.extend(ceiling(failure));
     if failure.hidden_by_capture {
         details.push("a capture in progress kept idle memory from being released".into());
@@ -72,6 +79,7 @@ pub fn shortage(failure: &OutOfMemory, pools: &[Pool]) -> Finding {
         Cause::PendingFrees => "let other streams catch up, or drop the graphs that pin blocks",
         Cause::Graphs => "let graphs share a pool, or drop those that are not needed",
         Cause::Fragmentation => "allocate long-lived blocks first, or use expandable segments",
+        Cause::LiveBlocks if rounding > live => "free these blocks sooner, or pack them together",
         Cause::LiveBlocks | Cause::Workspace => "free these blocks sooner, or make them smaller",
     };
     let pool = failure.pool.as_ref().map_or(String::new(), |pool| format!(" of pool {pool}"));
@@ -81,7 +89,7 @@ pub fn shortage(failure: &OutOfMemory, pools: &[Pool]) -> Finding {
 
 /// What kept the allocator from reserving more.
 fn ceiling(failure: &OutOfMemory) -> Option<String> {
-    let needed = failure.state.reserved_bytes.saturating_add(failure.request_bytes);
+    let needed = failure.state.reserved_bytes.saturating_add(to_reserve(failure.request_bytes));
     Some(match (failure.limit_bytes, failure.device_free_bytes) {
         (Some(limit), _) if limit < needed => format!("the limit is {}", Bytes(limit)),
         // An allocator rounds its segments up, so a little more than the request may not do.
@@ -92,9 +100,14 @@ fn ceiling(failure: &OutOfMemory) -> Option<String> {
     })
 }
 
+/// The least that has to be reserved to hold `request`.
+fn to_reserve(request: u64) -> u64 {
+    request.div_ceil(GRANULE).saturating_mul(GRANULE)
+}
+
 fn cause(failure: &OutOfMemory, pools: &[Pool]) -> (Cause, Option<String>) {
     let (request, reserved) = (failure.request_bytes, failure.state.reserved_bytes);
-    let idle = reserved.saturating_sub(failure.state.live_bytes);
+    let idle = reserved.saturating_sub(failure.occupied_bytes);
     let reachable = failure.device_free_bytes.map(|free| free.saturating_add(reserved));
     let outside = failure.capacity_bytes.zip(reachable).map(|(all, ours)| all.saturating_sub(ours));
     let most = failure.limit_bytes.into_iter().chain(reachable).min();
@@ -106,9 +119,15 @@ fn cause(failure: &OutOfMemory, pools: &[Pool]) -> (Cause, Option<String>) {
         let reason = format!("{} of the device was in use outside this allocator", Bytes(outside));
         return (Cause::OtherUsers, Some(reason));
     }
-    if let Some(most) = most.filter(|&most| request > most) {
-        let reason = format!("even with nothing live, only {} could be had", Bytes(most));
+    if let Some(most) = most.filter(|&most| to_reserve(request) > most) {
+        let mut reason = format!("even with nothing live, only {} could be had", Bytes(most));
+        if request <= most {
+            reason += &format!(", in steps of {} or more", Bytes(GRANULE));
+        }
         return (Cause::RequestTooLarge, Some(reason));
+    }
+    if reserved == 0 && failure.state.live_bytes == 0 {
+        return (Cause::RequestTooLarge, None);
     }
     // Perfect packing would not have helped, or would only have put the failure off a little.
     if idle < lacking || idle < reserved / 4 {

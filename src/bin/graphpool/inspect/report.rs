@@ -100,6 +100,9 @@ pub struct OutOfMemory {
     /// Whether the pools are still as they were then.
     #[serde(skip)]
     pub is_current: bool,
+    /// What the live blocks took, after rounding.
+    #[serde(skip)]
+    pub occupied_bytes: u64,
     /// Its pool's id, if the file says.
     #[serde(skip)]
     pub pool_id: Option<(u64, u64)>,
@@ -191,6 +194,16 @@ impl Study<'_> {
                 }
             };
         let site = self.sites.of(stack);
+        let is_current = events[moment..].iter().all(|event| event.action == Action::Snapshot);
+        let occupied_bytes = if is_current {
+            analysis::allocated_bytes(self.snapshot)
+        } else {
+            // Events have only the requested sizes, and every allocator rounds those to 512 bytes.
+            let lives = self.timeline.lives.iter();
+            let live = lives.filter(|life| life.span.contains(&(moment as Moment)));
+            live.map(|life| life.bytes.div_ceil(512).saturating_mul(512))
+                .fold(0, u64::saturating_add)
+        };
         Some(OutOfMemory {
             request_bytes,
             pool: pool.map(|pool| analysis::pool_name(self.snapshot, Some(pool))),
@@ -202,7 +215,8 @@ impl Study<'_> {
             capacity_bytes: device.capacity,
             hidden_by_capture: shortage.as_ref().is_some_and(|it| it.hidden_by_capture),
             state: self.state(moment as Moment),
-            is_current: events[moment..].iter().all(|event| event.action == Action::Snapshot),
+            is_current,
+            occupied_bytes,
         })
     }
 
