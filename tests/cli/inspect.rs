@@ -158,3 +158,13 @@ fn rounding_is_not_taken_for_fragmentation() {
         "request_too_large"
     );
 }
+
+#[test]
+fn a_library_under_a_folder_called_workspace_is_no_finding() {
+    let mut segment = segment(0, 1, &[(MIB, "")]);
+    segment["blocks"][0]["frames"] = json!([
+        {"name": "forward", "filename": "/workspace/venv/site-packages/torch/linear.py", "line": 5},
+        {"name": "main", "filename": "/workspace/train.py", "line": 3},
+    ]);
+    assert_eq!(report(file(&[segment], &[]))["findings"], json!([]));
+}

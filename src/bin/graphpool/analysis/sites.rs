@@ -87,6 +87,14 @@ impl<'a> Sites<'a> {
         site
     }
 
+    /// The names of the functions through which the site of `stack` reached the allocator.
+    pub fn callees(&mut self, stack: StackId) -> impl Iterator<Item = String> + use<'a> {
+        let (line, stacks) = (self.of(stack).line, self.stacks);
+        let inner = self.frames(stack).into_iter().take_while(move |&frame| Some(frame) != line);
+        let frames = inner.filter_map(|frame| stacks.frame(frame));
+        frames.map(|frame| without_parameters(&text::name(&frame.function)))
+    }
+
     /// The site's line and its library function, as text.
     pub fn describe(&self, site: Site) -> (String, Option<String>) {
         let line = site.line.map_or_else(|| "(no stack)".to_owned(), |line| self.label(line));

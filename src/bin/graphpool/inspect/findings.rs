@@ -33,11 +33,11 @@ pub enum Cause {
 }
 
 /// Libraries such as cuBLAS make a workspace on first use and keep it for good. If that first use is
-/// in a capture, the graph's pool can never be released. `holder` is live in such a pool.
-pub fn workspace(holder: Row) -> Option<Finding> {
-    let mut inner = holder.stack.iter().take_while(|&frame| *frame != holder.origin.site);
-    let is_workspace = |frame: &String| frame.to_ascii_lowercase().contains("workspace");
-    inner.any(is_workspace).then(|| Finding {
+/// in a capture, the graph's pool can never be released. `holder` is live in such a pool, and was
+/// allocated through the functions in `callees`. Their files say nothing: many containers keep all
+/// their code under `/workspace`.
+pub fn workspace(holder: Row, mut callees: impl Iterator<Item = String>) -> Option<Finding> {
+    callees.any(|name| name.to_ascii_lowercase().contains("workspace")).then(|| Finding {
         kind: "workspace_in_graph_pool",
         cause: Cause::Workspace,
         summary: format!(

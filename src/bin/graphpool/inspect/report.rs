@@ -124,7 +124,9 @@ impl Report {
         let findings = (out_of_memory.iter().map(|failure| findings::shortage(failure, &pools)))
             .chain(
                 in_graphs
-                    .filter_map(|holder| findings::workspace(study.row(holder)))
+                    .filter_map(|holder| {
+                        findings::workspace(study.row(holder), study.sites.callees(holder.stack))
+                    })
                     .take(top.max(1)),
             )
             .collect();
