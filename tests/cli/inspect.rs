@@ -168,3 +168,17 @@ fn a_library_under_a_folder_called_workspace_is_no_finding() {
     ]);
     assert_eq!(report(file(&[segment], &[]))["findings"], json!([]));
 }
+
+#[test]
+fn git_dependencies_and_rusts_own_sources_are_libraries() {
+    for path in ["/usr/local/cargo/git/checkouts/candle/lib.rs", "/opt/lib/rustlib/src/rust/vec.rs"]
+    {
+        let mut segment = segment(0, 0, &[(512, "")]);
+        segment["blocks"][0]["frames"] = json!([
+            {"name": "inner", "filename": path, "line": 5},
+            {"name": "main", "filename": "src/main.rs", "line": 3},
+        ]);
+        let holder = &report(file(&[segment], &[]))["pools"][0]["holders"][0];
+        assert_eq!(holder["site"], "src/main.rs:3 (main)");
+    }
+}

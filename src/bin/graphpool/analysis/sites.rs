@@ -14,7 +14,7 @@ const MAX_SHOWN: usize = 128;
 const MAX_SEARCHED: usize = 1024;
 
 /// Parts of the paths of installed code. A path is taken to start with `/`.
-const LIBRARY_PATHS: [&str; 11] = [
+const LIBRARY_PATHS: [&str; 13] = [
     "/site-packages/",
     "/dist-packages/",
     "/lib/python",
@@ -25,7 +25,9 @@ const LIBRARY_PATHS: [&str; 11] = [
     "/usr/include/",
     "/.cargo/",
     "/cargo/registry/",
+    "/cargo/git/",
     "/rustc/",
+    "/rustlib/src/",
 ];
 /// How the functions of unwinders, interpreters, dispatchers and allocators start.
 const PLUMBING: [&str; 11] = [
