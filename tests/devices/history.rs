@@ -207,4 +207,20 @@ suite! {
             assert!(lines.contains(&format!("{}:{MAKING_LINE}", file!())), "{lines}");
         }
     }
+
+    fn a_users_trait_on_the_allocator_keeps_its_frame(rig: &Rig) {
+        trait Zeros {
+            fn zeros(&self, rig: &Rig) -> Buffer;
+        }
+        impl Zeros for Allocator {
+            #[inline(never)]
+            fn zeros(&self, rig: &Rig) -> Buffer {
+                black_box(making(rig, 512))
+            }
+        }
+        rig.alloc.set_history(Level::Stacks);
+        let buffer = rig.alloc.zeros(rig);
+        let snapshot = rig.alloc.snapshot();
+        assert!(mentions(&snapshot, block_of(&snapshot, &buffer).stack, "Zeros>::zeros"));
+    }
 }
