@@ -2,6 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
@@ -105,6 +106,15 @@ pub fn keep_apart(flag: &str, output: &Path, what: &str, input: &Path) -> Result
     Ok(())
 }
 
+/// Whether `path` is a file that begins as a pickle or a JSON object does.
+pub fn looks_like_snapshot(path: &Path) -> bool {
+    let mut first = [0];
+    // Reading from a pipe or a terminal could wait for ever.
+    path.is_file()
+        && File::open(path).and_then(|mut file| file.read_exact(&mut first)).is_ok()
+        && matches!(first, [0x80 | b'{'])
+}
+
 /// Writes a file that appears whole or not at all.
 pub fn write(
     path: &Path,
@@ -116,9 +126,11 @@ pub fn write(
     };
     let write = || {
         // A pipe or `/dev/stdout` is written to, and not replaced.
-        let is_descriptor = path.starts_with("/dev/fd") || path.parent() == Some("/dev".as_ref());
+        let is_descriptor =
+            ["/dev/fd", "/proc/self/fd"].iter().any(|folder| path.starts_with(folder))
+                || path.parent() == Some("/dev".as_ref());
         if is_descriptor || fs::metadata(path).is_ok_and(|file| !file.is_file()) {
-            return fill(&File::create(path)?);
+            return fill(&open_stream(path)?);
         }
         // A link stays, and what it points to is replaced.
         let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
@@ -134,6 +146,17 @@ pub fn write(
     };
     write()
         .map_err(|error| Failure::BadInput(format!("cannot write {}: {error}", text::path(path))))
+}
+
+/// Opens a pipe, a device or a descriptor, behind which the shell may have put a file with contents.
+fn open_stream(path: &Path) -> io::Result<File> {
+    let stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let (ours, named) = (stdout.metadata()?, fs::metadata(path)?);
+    // Opened again it would have its own position, and what is printed next would overwrite this.
+    if (ours.dev(), ours.ino()) == (named.dev(), named.ino()) {
+        return Ok(stdout);
+    }
+    File::options().append(true).open(path)
 }
 
 fn cannot_read(name: &str, error: &io::Error) -> Failure {

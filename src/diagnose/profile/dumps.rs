@@ -49,12 +49,36 @@ impl Identity {
     }
 }
 
+/// The names that the profilers of this process write under.
+static CLAIMS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Keeps other profilers from one folder and rank until it is dropped.
+pub(super) struct Claim(PathBuf);
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        CLAIMS.lock().retain(|name| *name != self.0);
+    }
+}
+
 impl Dumps {
     pub(super) fn new(settings: &Settings) -> Result<Self, ProfileError> {
         let rank = settings.rank.map_or_else(|| keys::launcher_rank(std::env::var_os), Ok)?;
         let step = AtomicU64::new(settings.resumed_step);
         let (written, exit) = Default::default();
         Ok(Self { settings: settings.clone(), rank, step, written, exit })
+    }
+
+    /// The GPUs of one process share its rank, so by default their dumps would replace each other.
+    pub(super) fn claim(&self) -> Result<Claim, ProfileError> {
+        let (folder, rank) = (&self.settings.save_memory_snapshot_folder, self.rank);
+        let name = folder.join(rank.to_string());
+        let (name, mut claims) = (std::path::absolute(&name).unwrap_or(name), CLAIMS.lock());
+        if claims.contains(&name) {
+            return Err(ProfileError::SameFiles { folder: folder.clone(), rank });
+        }
+        claims.push(name.clone());
+        Ok(Claim(name))
     }
 
     /// Dumps whenever `allocator` runs out of memory. A failure is logged and kept, so that the
@@ -92,12 +116,15 @@ impl Dumps {
         let path = folder.join(format!("rank{}_memory_snapshot.pickle", self.rank));
 
         let (mut written, cap) = (self.written.lock(), self.settings.max_disk_bytes);
+        written.retain(|file| Identity::of(&file.path).as_ref() == Some(&file.identity));
         let mut attempt = || {
-            let bytes = cap.map(|cap| snapshot.shrink_to(Format::Pickle, cap)).transpose()?;
+            // A failure may never come again, so its dump is worth more than any periodic one.
+            let kept = written.iter().rfind(|file| file.is_exit && !is_exit);
+            let bytes = cap.map(|cap| shrink(&mut snapshot, cap, kept)).transpose()?;
             // First, so that a dump with nowhere to go costs no older one.
             fs::create_dir_all(&folder)?;
             if let Some((cap, bytes)) = cap.zip(bytes) {
-                make_room(&mut written, cap - bytes, &folder)?;
+                make_room(&mut written, cap - bytes, &path)?;
             }
             snapshot.save(&path)
         };
@@ -118,17 +145,26 @@ fn usage(allocator: &Allocator) -> f64 {
     allocator.stats().reserved_bytes as f64 / most.max(1) as f64
 }
 
-/// Deletes dumps until at most `max_bytes` of them remain: periodic ones first, and oldest first.
-/// Their folders go too once no rank has a file in them, except for the one that is `in_use`.
-fn make_room(written: &mut Vec<Written>, max_bytes: u64, in_use: &Path) -> io::Result<()> {
-    written.retain(|file| Identity::of(&file.path).as_ref() == Some(&file.identity));
+/// Cuts `snapshot` to fit under `cap` beside the dump that is `kept`, and returns its size.
+fn shrink(snapshot: &mut Snapshot, cap: u64, kept: Option<&Written>) -> io::Result<u64> {
+    let Some(kept) = kept else { return snapshot.shrink_to(Format::Pickle, cap) };
+    snapshot.shrink_to(Format::Pickle, cap.saturating_sub(kept.identity.bytes)).map_err(|error| {
+        let kept = kept.path.display();
+        io::Error::new(error.kind(), format!("{error} while {kept} is there"))
+    })
+}
+
+/// Deletes dumps until at most `max_bytes` of them remain: the one that `next` will replace anyway,
+/// then periodic ones, and oldest first. Their folders go too once no rank has a file in them.
+fn make_room(written: &mut Vec<Written>, max_bytes: u64, next: &Path) -> io::Result<()> {
     let mut bytes: u64 = written.iter().map(|file| file.identity.bytes).sum();
     while bytes > max_bytes {
-        let index = written.iter().position(|file| !file.is_exit).unwrap_or(0);
+        let replaced = written.iter().position(|file| file.path == next);
+        let index = replaced.or(written.iter().position(|file| !file.is_exit)).unwrap_or(0);
         fs::remove_file(&written[index].path)?;
         let file = written.remove(index);
         bytes -= file.identity.bytes;
-        if let Some(folder) = file.path.parent().filter(|&folder| folder != in_use) {
+        if let Some(folder) = file.path.parent().filter(|_| file.path != next) {
             _ = fs::remove_dir(folder);
         }
     }

@@ -14,7 +14,7 @@ const MAX_SHOWN: usize = 128;
 const MAX_SEARCHED: usize = 1024;
 
 /// Parts of the paths of installed code. A path is taken to start with `/`.
-const LIBRARY_PATHS: [&str; 11] = [
+const LIBRARY_PATHS: [&str; 13] = [
     "/site-packages/",
     "/dist-packages/",
     "/lib/python",
@@ -25,7 +25,9 @@ const LIBRARY_PATHS: [&str; 11] = [
     "/usr/include/",
     "/.cargo/",
     "/cargo/registry/",
+    "/cargo/git/",
     "/rustc/",
+    "/rustlib/src/",
 ];
 /// How the functions of unwinders, interpreters, dispatchers and allocators start.
 const PLUMBING: [&str; 11] = [
@@ -85,6 +87,14 @@ impl<'a> Sites<'a> {
         let site = Site { line, via: inner.find(|&frame| !self.is_plumbing(frame)) };
         self.sites.insert(stack, site);
         site
+    }
+
+    /// The names of the functions through which the site of `stack` reached the allocator.
+    pub fn callees(&mut self, stack: StackId) -> impl Iterator<Item = String> + use<'a> {
+        let (line, stacks) = (self.of(stack).line, self.stacks);
+        let inner = self.frames(stack).into_iter().take_while(move |&frame| Some(frame) != line);
+        let frames = inner.filter_map(|frame| stacks.frame(frame));
+        frames.map(|frame| without_parameters(&text::name(&frame.function)))
     }
 
     /// The site's line and its library function, as text.
