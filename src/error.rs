@@ -67,6 +67,39 @@ pub enum Error {
         graph: String,
     },
 
+    /// A pool that the call needs is asleep. Nothing has run.
+    #[error("pool {pool:?} is asleep\nhelp: wake it first")]
+    #[non_exhaustive]
+    Asleep {
+        /// The pool's name.
+        pool: String,
+    },
+
+    /// A block's contents were discarded by a sleep, and it has not been written since.
+    #[error(
+        "a sleep has discarded the contents of {}, allocated at {}:{}\nhelp: write all of it, or call `mark_written` before a kernel does",
+        Bytes(*bytes), site.file(), site.line()
+    )]
+    #[non_exhaustive]
+    Discarded {
+        /// The block's size.
+        bytes: u64,
+        /// The call that allocated it.
+        site: &'static std::panic::Location<'static>,
+    },
+
+    /// The pool's kind of memory does not allow the call.
+    #[error(
+        "cannot {action} unless the pool has `Backing::{needs:?}`\nhelp: choose that in `PoolOptions` or `Allocator::with_backing`, if the device has it"
+    )]
+    #[non_exhaustive]
+    WrongBacking {
+        /// What was attempted.
+        action: &'static str,
+        /// The backing that allows it.
+        needs: crate::Backing,
+    },
+
     /// A checkpoint was given to a pool that it was not taken of.
     #[error("the checkpoint belongs to another pool")]
     ForeignCheckpoint,
@@ -181,7 +214,7 @@ pub enum Error {
         action: &'static str,
     },
 
-    /// A replay cannot be ordered after another stream that has used the pool. Nothing has run.
+    /// A replay or a sleep cannot be ordered after another stream that has used the pool. Nothing has run.
     #[error(
         "another stream has used this pool, and cannot be waited for while it is in a capture that graphpool did not begin on it\nhelp: try again when that capture has ended"
     )]

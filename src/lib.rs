@@ -6,6 +6,8 @@ compile_error!("graphpool needs 64-bit Linux");
 // The layers, lowest first. Each uses only those before it, and `error`.
 mod heap;
 
+mod plan;
+
 mod report;
 
 pub mod trace;
@@ -34,18 +36,19 @@ pub use diagnose::profile;
 pub use error::{AddressProblem, Error, Result};
 pub use graph::{
     Attachment, Capture, CaptureOptions, Claims, Graph, GraphSet, GraphTree, Input, Outputs,
-    TreeOptions, TreeStats,
+    Rehearsal, TreeOptions, TreeStats,
 };
 #[cfg(feature = "hook")]
 pub use interop::hook;
 pub use interop::typed;
 pub use pool::{
-    Allocator, Backing, Buffer, Checkpoint, Checks, Pool, PoolOptions, Stats, WeakBuffer, raw,
+    Allocator, Backing, Buffer, Checkpoint, Checks, IpcHandle, OnSleep, Pool, PoolOptions, Stats,
+    WeakBuffer, raw,
 };
 pub use report::{
-    Audit, BlockInfo, Corruption, Coverage, Fault, FaultKind, Finding, Frame, GraphInfo, HeldPool,
-    Hold, Holder, LeakReport, Origin, OutOfMemory, Overwritten, Pinned, Problem, Retained, Run,
-    Severity, Stray, Survivor, Upload,
+    Audit, BlockInfo, Corruption, Coverage, Estimate, Fault, FaultKind, Finding, Frame, GraphInfo,
+    HeldPool, Hold, Holder, LeakReport, Origin, OutOfMemory, Overwritten, Pinned, Problem,
+    Retained, Run, Severity, Share, Stray, Survivor, Upload,
 };
 
 /// Runs the examples in `docs/` as tests.
@@ -55,7 +58,9 @@ pub use report::{
 #[doc = include_str!("../docs/checks.md")]
 #[doc = include_str!("../docs/cudarc.md")]
 #[doc = include_str!("../docs/outputs.md")]
+#[doc = include_str!("../docs/plans.md")]
 #[doc = include_str!("../docs/profiling.md")]
+#[doc = include_str!("../docs/sleep.md")]
 #[doc = include_str!("../docs/snapshots.md")]
 #[doc = include_str!("../docs/trees.md")]
 struct Manual;

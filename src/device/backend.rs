@@ -80,6 +80,7 @@ pub(super) trait Backend: Any + Send + Sync {
     fn unmap(&self, span: Range<u64>) -> DeviceResult<()>;
     fn allocate_segment(&self, len: u64) -> DeviceResult<u64>;
     fn free_segment(&self, address: u64) -> DeviceResult<()>;
+    fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]>;
     fn residence(&self, address: u64) -> DeviceResult<Residence>;
 
     fn create_stream(&self) -> DeviceResult<RawStream>;

@@ -48,6 +48,10 @@ impl Device {
         self.relaxed(|backend| backend.allocate_segment(len)).map(|start| start..start + len)
     }
 
+    pub(crate) fn export_segment(&self, start: u64) -> DeviceResult<[u8; 64]> {
+        self.relaxed(|backend| backend.export_segment(start))
+    }
+
     /// The driver may wait for the whole device here.
     pub(crate) fn free_segment(&self, span: Range<u64>) -> DeviceResult<()> {
         self.relaxed(|backend| backend.free_segment(span.start))

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 
 use super::{CaptureOptions, Claims, Graph, Outputs};
 use crate::device::{CaptureId, CaptureStatus, Contents, OwnCapture, Watch};
-use crate::pool::{Kind, Recorder};
+use crate::pool::{Kind, Recorder, Script};
 use crate::{Audit, Buffer, Checks, Coverage, Error, Pool, Result, Severity, Stream};
 
 /// A capture, or a warm-up, that is under way.
@@ -75,6 +75,20 @@ impl Capture {
     /// Whether the work runs for real, in [`Pool::warm_up`].
     pub fn is_warm_up(&self) -> bool {
         self.recorder.is_warm_up()
+    }
+
+    /// Whether this run is only to learn from, in [`Pool::rehearse`] or a tree's warm-up.
+    pub fn is_rehearsal(&self) -> bool {
+        self.recorder.is_rehearsal()
+    }
+
+    /// Drops an earlier output of the pool, so that this graph can reuse its bytes. A rehearsal leaves it there
+    /// for the next run, and plans as if it had gone.
+    pub fn release(&self, output: &mut Option<Buffer>) {
+        match output {
+            Some(output) if self.is_rehearsal() => self.recorder.log_as_freed(output),
+            _ => *output = None,
+        }
     }
 
     /// Accounts for blocks that are outputs of the graph but will not be returned, such as those
@@ -170,7 +184,11 @@ impl Pool {
         let outputs = outputs?;
         stream.capture_id()?;
         capture.recorder.seal()?;
-        let graph = driver.end()?;
+        let strays = capture.recorder.strays();
+        let free_bytes = || strays.and_then(|_| stream.device().free_bytes().ok());
+        let (before, graph) = (free_bytes(), driver.end()?);
+        let driver_bytes =
+            before.zip(free_bytes()).map(|(before, after)| before.saturating_sub(after));
         let contents = watch.as_ref().and_then(|watch| watch.get());
         let audit = capture.conclude(contents, &outputs)?;
         if contents.map_or(graph.nodes(), |contents| contents.nodes.len()) == 0 {
@@ -181,7 +199,7 @@ impl Pool {
         }
         let constants = capture.recorder.take_constants();
         let replayer = capture.recorder.into_replayer(graph, options.transient == Some(true));
-        Ok((Graph { replayer, audit, constants }, outputs))
+        Ok((Graph { replayer, audit, constants, strays, driver_bytes }, outputs))
     }
 
     /// Runs `body` for real, with what it allocates on `stream` taken from this pool.
@@ -204,16 +222,31 @@ impl Pool {
         options: CaptureOptions,
         body: impl FnOnce(&Capture) -> Result<T>,
     ) -> Result<T> {
+        self.run_warm_up(stream, &options, false, body).map(|(outputs, _)| outputs)
+    }
+
+    /// If it is to be `logged` and keeps to one stream, this also returns its script.
+    pub(super) fn run_warm_up<T: Outputs>(
+        &self,
+        stream: &Stream,
+        options: &CaptureOptions,
+        logged: bool,
+        body: impl FnOnce(&Capture) -> Result<T>,
+    ) -> Result<(T, Option<Script>)> {
         self.allocator().device().check_stream(stream)?;
         stream.refuse_capture("warm up")?;
-        let capture = Capture::open(self, stream, Kind::WarmUp, &options)?;
+        let capture = Capture::open(self, stream, Kind::WarmUp, options)?;
+        if logged {
+            capture.recorder.begin_log();
+        }
         capture.route()?;
         let outputs = body(&capture)?;
         capture.recorder.seal()?;
         capture.claim(&outputs);
         capture.check()?;
+        let script = capture.recorder.end_log();
         capture.recorder.finish_warm_up(options.transient == Some(true));
-        Ok(outputs)
+        Ok((outputs, script))
     }
 }
 

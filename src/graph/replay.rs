@@ -12,6 +12,8 @@ pub struct Graph {
     pub(super) replayer: Replayer,
     pub(super) audit: Audit,
     pub(super) constants: Vec<Constant>,
+    pub(super) strays: Option<u64>,
+    pub(super) driver_bytes: Option<u64>,
 }
 
 impl Graph {
@@ -42,6 +44,18 @@ impl Graph {
     /// The host data that was uploaded during the capture, in order. Each replay writes the same values.
     pub fn uploads(&self) -> Vec<Upload> {
         self.constants.iter().map(Constant::describe).collect()
+    }
+
+    /// For a [planned](Pool::capture_planned) graph, how many blocks did not go where the plan had them, or
+    /// were not made. Unless that is 0, the pool may be larger than it need be.
+    pub fn strays(&self) -> Option<u64> {
+        self.strays
+    }
+
+    /// For a planned graph, how far the driver's free memory fell as it was instantiated. The driver takes
+    /// memory in lumps, and other work moves its count too, so this means most when summed over many graphs.
+    pub fn driver_bytes(&self) -> Option<u64> {
+        self.driver_bytes
     }
 
     /// What reports call this graph.

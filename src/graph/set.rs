@@ -58,6 +58,22 @@ impl<K: Hash + Eq + Debug, T: Outputs> GraphSet<K, T> {
         Ok(())
     }
 
+    /// Like [`capture`](Self::capture), as [`Pool::capture_planned`] does it.
+    pub fn capture_planned(
+        &mut self,
+        key: K,
+        stream: &Stream,
+        body: impl FnMut(&Capture) -> Result<T>,
+    ) -> Result<()> {
+        let captured = self.pool.capture_planned(
+            stream,
+            self.options.clone().name(format!("{key:?}")),
+            body,
+        )?;
+        self.graphs.insert(key, captured);
+        Ok(())
+    }
+
     /// Replays the graph for `key`, and lends its outputs.
     pub fn replay(&self, key: &K, stream: &Stream) -> Result<&T> {
         let missing = || Error::NoGraph { key: format!("{key:?}"), reason: "it is not in the set" };

@@ -180,6 +180,13 @@ impl Heap {
             .or_else(|| self.bin(bin).find(fits))
     }
 
+    /// The free span that contains all of `span`. This looks at each one that is long enough.
+    pub(crate) fn find_at(&self, span: &Range<u64>) -> Option<NodeId> {
+        let contains =
+            |&id: &NodeId| self.nodes[id].start <= span.start && span.end <= self.span(id).end;
+        self.free_spans(span.end - span.start).find(contains)
+    }
+
     /// Takes `len` bytes from the low end of a free span that fits them closely.
     #[inline]
     pub(crate) fn allocate(&mut self, len: u64) -> Option<NodeId> {

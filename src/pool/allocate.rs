@@ -1,8 +1,11 @@
 //! Allocation: the fast path, and then everything that it leaves out.
 
+use std::panic::Location;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use super::block::{Birth, BlockRef, Request, Slot};
+use super::arena::{Growth, Pace};
+use super::block::{Birth, BlockRef, LARGE, Request, Slot};
 use super::branches::BranchSet;
 use super::core::Core;
 use super::directory;
@@ -12,7 +15,7 @@ use super::observers::FailedRequest;
 use super::reclaim::{self, Goal};
 use super::routes::{self, Target};
 use super::waitlist::Fences;
-use crate::device::{CaptureStatus, DeviceErrorKind, Patience, Stream};
+use crate::device::{CaptureStatus, DeviceErrorKind, DeviceResult, PAGE, Patience, Stream};
 use crate::heap::MAX_LEN;
 use crate::history::{Addresses, Stack, unwind};
 use crate::{Checks, Error, Result};
@@ -103,6 +106,10 @@ impl Core {
                 return Err(Error::ForeignPool { pool: pool.unwrap_or_default() });
             }
         };
+        if !matches!(place, Place::Capture(_)) && self.asleep.load(Ordering::Acquire) {
+            return Err(Error::Asleep { pool: "default".to_owned() });
+        }
+        request.planned |= matches!(place, Place::Capture(target) if target.rehearsal);
         request.guarded = request.bytes < MAX_LEN - GUARD
             && match place {
                 Place::Capture(target) => target.checks == Checks::Full,
@@ -132,16 +139,14 @@ impl Core {
             return Ok(taken);
         }
         let Request { bytes, .. } = order.request;
-        let possible =
-            bytes <= self.device.capacity() && self.limit().is_none_or(|limit| bytes <= limit);
-        if possible {
+        if bytes <= self.ceiling() {
             let missing = lane.lock().map_or(0, |lane| lane.missing(order.request));
             self.reclaim(Goal::Spare(missing), Some(lane))?;
             if let Some(taken) = self.grow_until_taken(lane, order)? {
                 return Ok(taken);
             }
             lane.lock().inspect(|lane| lane.account.update(|stats| stats.retries += 1));
-            lane.lock().iter_mut().for_each(|lane| lane.end_quarantine());
+            lane.lock().iter_mut().for_each(|lane| lane.give_way());
             reclaim::trim_orphans(&self.device);
             self.reclaim(Goal::All, Some(lane))?;
             if let Some(taken) = self.grow_until_taken(lane, order)? {
@@ -163,11 +168,12 @@ impl Core {
             if let Some(taken) = order.take_from(&mut lane)? {
                 return Ok(Some(taken));
             }
-            let after = self.ledger.reserved() + lane.missing(order.request);
-            if after > self.limit().unwrap_or(u64::MAX).min(self.device.capacity()) {
+            let arena = order.request.arena();
+            let growth = lane.arenas[arena].growth_for(order.request.len());
+            if !self.has_room_for(growth.bytes) {
                 return Ok(None);
             }
-            match lane.grow(order, self.region_len(order.request)) {
+            match lane.grow(arena, growth, Some(order.request.site), order.stack) {
                 Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => return Ok(None),
                 result => result?,
             }
@@ -179,9 +185,10 @@ impl Core {
 
     /// How many addresses to reserve at a time. A process has room for only a thousand or so ranges
     /// as large as a GPU, so they shrink as lanes multiply.
-    fn region_len(&self, request: Request) -> u64 {
-        let share = if request.arena() == 0 { 64 } else { 1 };
-        self.device.capacity().min(1 << 40) / share / (1 + self.lane_count() as u64 / 32)
+    pub(super) fn region_len(&self, arena: usize) -> u64 {
+        let share = if arena == LARGE { 1 } else { 64 };
+        (self.device.capacity().min(1 << 40) / share / (1 + self.lane_count() as u64 / 32))
+            .next_multiple_of(PAGE)
     }
 
     /// The last resort: a hole in a chunk that could not be released, in another stream's lane or in
@@ -290,19 +297,32 @@ impl Order<'_> {
 }
 
 impl Lane {
+    /// Gives up what the open recording would like to keep, but can do without.
+    fn give_way(&mut self) {
+        self.end_quarantine();
+        let itinerary = self.recording_mut().and_then(|open| open.itinerary.as_mut());
+        itinerary.into_iter().for_each(|itinerary| itinerary.pages.clear());
+    }
+
     /// How much more memory `request` needs, when no free span fits it.
     fn missing(&self, request: Request) -> u64 {
         self.arenas[request.arena()].growth_for(request.len()).bytes
     }
 
-    fn grow(&mut self, order: &Order<'_>, region_len: u64) -> crate::device::DeviceResult<()> {
-        let request = order.request;
-        let arena = &mut self.arenas[request.arena()];
-        let (growth, mut added) = (arena.growth_for(request.len()), 0..0);
-        let result = arena.grow(&self.core.device, self.this, growth, region_len, &mut added);
+    /// `site` and `stack` are of the request that it is for. Needs `slow`.
+    pub(super) fn grow(
+        &mut self,
+        arena: usize,
+        growth: Growth,
+        site: Option<&'static Location<'static>>,
+        stack: &[usize],
+    ) -> DeviceResult<()> {
+        let pace = Pace::new(self.core.region_len(arena), self.core.ceiling());
+        let (arena, mut added) = (&mut self.arenas[arena], 0..0);
+        let result = arena.grow(&self.core.device, self.this, growth, pace, &mut added);
         if !added.is_empty() {
             let ([action, _], bytes) = (arena.backing().actions(), added.end - added.start);
-            let origin = self.tape.origin(Some(request.site), order.stack);
+            let origin = self.tape.origin(site, stack);
             self.tape.record(action, added.start, bytes, origin);
             self.account.add_reserved(bytes as i64);
         }

@@ -76,8 +76,13 @@ impl Allocator {
 
     /// Allocates a block in a capture, which is to be written before each replay begins.
     #[track_caller]
-    pub(crate) fn allocate_input(&self, bytes: usize, stream: &Stream) -> Result<Buffer> {
-        let request = Request { filled: true, ..Request::new(bytes) };
+    pub(crate) fn allocate_input(
+        &self,
+        bytes: usize,
+        stream: &Stream,
+        planned: bool,
+    ) -> Result<Buffer> {
+        let request = Request { filled: true, planned, ..Request::new(bytes) };
         Ok(Buffer::new(self.core().allocate(request, stream)?, bytes))
     }
 
@@ -103,7 +108,9 @@ impl Allocator {
     #[inline]
     pub(crate) fn addresses_on(&self, stream: &Stream) -> impl Fn(&Buffer) -> Result<u64> {
         let core = self.core();
-        let is_plain = !core.routes.any() && *stream.device() == core.device;
+        let is_plain = !core.routes.any()
+            && !core.discards.load(Ordering::Relaxed)
+            && *stream.device() == core.device;
         let home = directory::recent_lane_for(core.id, stream.key()).filter(|_| is_plain);
         move |buffer| match buffer.block {
             Some(block) if Some(block.lane) == home => Ok(buffer.address()),

@@ -9,8 +9,24 @@ use crate::device::{Device, DeviceResult, PAGE};
 use crate::heap::{Heap, NodeId};
 use crate::snapshot::Action;
 
-/// Larger chunks are quicker to map, but a chunk is released whole or not at all.
 const MAX_CHUNK: u64 = 32 << 20;
+
+/// How much an arena takes at a time.
+#[derive(Clone, Copy)]
+pub(super) struct Pace {
+    /// Of addresses.
+    pub region: u64,
+    /// Of memory, in one mapping.
+    chunk: u64,
+}
+
+impl Pace {
+    /// Larger chunks are quicker to map. But a chunk is released whole or not at all, so each hole can strand
+    /// most of two, and that must be little beside the `ceiling` on all memory.
+    pub(super) fn new(region: u64, ceiling: u64) -> Self {
+        Self { region, chunk: (ceiling / 1024 / PAGE * PAGE).clamp(PAGE, MAX_CHUNK) }
+    }
+}
 
 /// Where a pool's memory comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,7 +64,6 @@ impl Backing {
 ///
 /// ```text
 /// gaps and chunks tile the heap's regions        no two gaps are neighbours
-/// backed = the sum of the chunks' lengths
 /// ```
 pub(super) struct Arena {
     pub heap: Heap,
@@ -57,7 +72,8 @@ pub(super) struct Arena {
     gaps: BTreeMap<u64, NodeId>,
     /// By start.
     chunks: BTreeMap<u64, Chunk>,
-    backed: u64,
+    /// Oldest first. Segments are not listed.
+    regions: Vec<Range<u64>>,
 }
 
 /// One mapping, or one segment.
@@ -70,8 +86,10 @@ struct Chunk {
 /// The cheapest way to make room for a block.
 #[derive(Clone, Copy)]
 pub(super) struct Growth {
-    /// The gap whose front to back, or `None` for a new region.
+    /// The gap to back part of, or `None` for a new region.
     gap: Option<NodeId>,
+    /// How far into it.
+    skip: u64,
     pub bytes: u64,
 }
 
@@ -82,7 +100,7 @@ impl Arena {
             backing,
             gaps: BTreeMap::new(),
             chunks: BTreeMap::new(),
-            backed: 0,
+            regions: Vec::new(),
         }
     }
 
@@ -90,8 +108,29 @@ impl Arena {
         self.backing
     }
 
-    pub(super) fn backed(&self) -> u64 {
-        self.backed
+    pub(super) fn first_region(&self) -> Option<Range<u64>> {
+        self.regions.first().cloned()
+    }
+
+    /// The first region, which is made `len` long if there is none.
+    pub(super) fn reserve_first(
+        &mut self,
+        device: &Device,
+        lane: LaneRef,
+        len: u64,
+    ) -> DeviceResult<Range<u64>> {
+        if self.regions.is_empty() {
+            self.reserve(device, lane, len)?;
+        }
+        Ok(self.regions[0].clone())
+    }
+
+    /// Adds a region, and returns the gap that covers it.
+    fn reserve(&mut self, device: &Device, lane: LaneRef, len: u64) -> DeviceResult<NodeId> {
+        let span = device.reserve(len.next_multiple_of(PAGE))?;
+        directory::insert(span.clone(), lane);
+        self.regions.push(span.clone());
+        Ok(*self.gaps.entry(span.start).or_insert(self.heap.add_region(span)))
     }
 
     /// By address, each with whether a graph holds it.
@@ -109,20 +148,28 @@ impl Arena {
             let ([below, above], span) = (self.heap.free_beside(gap), self.heap.span(gap));
             let (room, missing) = (span.end - span.start, len.saturating_sub(below).max(1));
             let bytes = missing.next_multiple_of(PAGE).min(room);
-            (missing <= room + above).then_some(Growth { gap: Some(gap), bytes })
+            (missing <= room + above).then_some(Growth { gap: Some(gap), skip: 0, bytes })
         };
         let cheapest = self.gaps.values().filter_map(in_gap).min_by_key(|growth| growth.bytes);
-        cheapest.unwrap_or(Growth { gap: None, bytes: len.next_multiple_of(PAGE) })
+        cheapest.unwrap_or(Growth { gap: None, skip: 0, bytes: len.next_multiple_of(PAGE) })
     }
 
-    /// Carries out `growth`, reserving `region` addresses for `lane` if it needs new ones. What it
+    /// How to back exactly `pages`, if they lie in one gap.
+    pub(super) fn growth_at(&self, pages: Range<u64>) -> Option<Growth> {
+        let (&start, &gap) = self.gaps.range(..=pages.start).next_back()?;
+        let growth =
+            Growth { gap: Some(gap), skip: pages.start - start, bytes: pages.end - pages.start };
+        (pages.end <= self.heap.span(gap).end).then_some(growth)
+    }
+
+    /// Carries out `growth`, reserving addresses for `lane` if it needs new ones. What it
     /// backs goes in `added`, which even after a failure may not be empty.
     pub(super) fn grow(
         &mut self,
         device: &Device,
         lane: LaneRef,
         growth: Growth,
-        region: u64,
+        pace: Pace,
         added: &mut Range<u64>,
     ) -> DeviceResult<()> {
         if self.backing == Backing::Segments {
@@ -134,19 +181,17 @@ impl Arena {
             self.add_chunk(span);
             return Ok(());
         }
-        let gap = match growth.gap {
-            Some(gap) => gap,
-            None => {
-                let span = device.reserve(region.max(growth.bytes).next_multiple_of(PAGE))?;
-                directory::insert(span.clone(), lane);
-                *self.gaps.entry(span.start).or_insert(self.heap.add_region(span))
-            }
-        };
-        let start = self.heap.span(gap).start;
-        let (mapped, result) = map_all_or_none(device, start..start + growth.bytes);
+        let mut gap = growth
+            .gap
+            .map_or_else(|| self.reserve(device, lane, pace.region.max(growth.bytes)), Ok)?;
+        let start = self.heap.span(gap).start + growth.skip;
+        let (mapped, result) = map_all_or_none(device, start..start + growth.bytes, pace.chunk);
         if let Some(end) = mapped.last().map(|chunk| chunk.end) {
             *added = start..end;
-            self.gaps.remove(&start);
+            match growth.skip {
+                0 => _ = self.gaps.remove(&start),
+                skip => gap = self.heap.split(gap, skip),
+            }
             if end < self.heap.span(gap).end {
                 self.gaps.insert(end, self.heap.split(gap, end - start));
             }
@@ -157,7 +202,6 @@ impl Arena {
     }
 
     fn add_chunk(&mut self, span: Range<u64>) {
-        self.backed += span.end - span.start;
         self.chunks.insert(span.start, Chunk { end: span.end, holds: 0 });
     }
 
@@ -219,7 +263,6 @@ impl Arena {
             Backing::Virtual => self.add_gap(node),
             Backing::Segments => self.heap.remove_region(node),
         }
-        self.backed -= span.end - span.start;
         self.chunks.remove(&span.start);
     }
 
@@ -246,6 +289,7 @@ impl Arena {
         for gap in empty {
             let span = self.heap.span(gap);
             directory::remove(span.clone(), |span| device.unreserve(span))?;
+            self.regions.retain(|region| *region != span);
             self.gaps.remove(&span.start);
             self.heap.remove_region(gap);
         }
@@ -254,10 +298,14 @@ impl Arena {
 }
 
 /// Maps `span` in chunks. After a failure, only those that could not be unmapped again remain.
-fn map_all_or_none(device: &Device, span: Range<u64>) -> (Vec<Range<u64>>, DeviceResult<()>) {
+fn map_all_or_none(
+    device: &Device,
+    span: Range<u64>,
+    chunk: u64,
+) -> (Vec<Range<u64>>, DeviceResult<()>) {
     let mut mapped = Vec::new();
-    let result = span.clone().step_by(MAX_CHUNK as usize).try_for_each(|start| {
-        let chunk = start..span.end.min(start + MAX_CHUNK);
+    let result = span.clone().step_by(chunk as usize).try_for_each(|start| {
+        let chunk = start..span.end.min(start + chunk);
         device.map(chunk.clone()).map(|()| mapped.push(chunk))
     });
     while result.is_err() && mapped.pop_if(|chunk| device.unmap(chunk.clone()).is_ok()).is_some() {}

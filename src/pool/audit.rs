@@ -16,7 +16,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::block::Slot;
 use super::lane::{Lane, LaneRef};
-use super::routes::{Reason, Route};
+use super::routes::Reason;
 use super::seen::{Seen, Symbols};
 use super::{Recorder, directory, guards};
 use crate::device::{Contents, Operation, Residence, Word};
@@ -54,7 +54,7 @@ impl Recorder {
         };
         let (mut findings, mut symbols) = (Vec::new(), Symbols::default());
 
-        for Dangling { word, severity, pool, block } in self.follow(contents) {
+        for Dangling { word, severity, pool, block } in self.resolve(contents) {
             let block = block.map(|block| symbols.block(block));
             let problem = match pool {
                 Some(pool) => Problem::OtherPool { pool, block },
@@ -91,7 +91,7 @@ impl Recorder {
         Audit { graph, coverage, findings }
     }
 
-    fn follow(&self, contents: &Contents) -> Vec<Dangling> {
+    fn resolve(&self, contents: &Contents) -> Vec<Dangling> {
         // Each address once, by its first certain use if it has one.
         let mut words = AHashMap::new();
         for &word in &contents.words {
@@ -125,14 +125,14 @@ impl Recorder {
         }
         for (lane, words) in by_lane {
             if let Some(mut lane) = lane.lock().filter(|lane| lane.core.device == *device) {
-                self.follow_into(&mut lane, words, &mut dangling);
+                self.resolve_in(&mut lane, words, &mut dangling);
             }
         }
         dangling
     }
 
     /// `words` ascend, and lie in the regions of `lane`.
-    fn follow_into(&self, lane: &mut Lane, mut words: Vec<Word>, dangling: &mut Vec<Dangling>) {
+    fn resolve_in(&self, lane: &mut Lane, mut words: Vec<Word>, dangling: &mut Vec<Dangling>) {
         let is_own = lane.this == self.pool.0.lane;
         if is_own {
             lane.pass_over_own(&mut words);
@@ -188,11 +188,6 @@ impl Recorder {
             route.pin(this, block, if sure { Reason::Used } else { Reason::Possible });
             was_alive
         })
-    }
-
-    fn with_route(&self, action: impl FnOnce(&Route) -> bool) -> bool {
-        let routes = self.pool.allocator().core().routes.all();
-        routes.iter().find(|route| route.is(self.pool.0.lane, self.graph)).is_some_and(action)
     }
 }
 

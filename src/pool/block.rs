@@ -17,6 +17,9 @@ use crate::history::{Interned, Stack};
 /// and each would split a hole that a large block could have used.
 const SMALL: u64 = 1 << 20;
 
+/// The index of the arena for the others.
+pub(super) const LARGE: usize = 1;
+
 /// A used span of one of a lane's arenas.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Slot(usize);
@@ -93,6 +96,8 @@ pub(super) struct Request {
     pub guarded: bool,
     /// Its contents are written before its graph begins, so the graph must not poison it.
     pub filled: bool,
+    /// It goes among the large blocks whatever its size, because that is where plans put them all.
+    pub planned: bool,
 }
 
 impl Request {
@@ -105,6 +110,7 @@ impl Request {
             raw: false,
             guarded: false,
             filled: false,
+            planned: false,
         }
     }
 
@@ -115,7 +121,7 @@ impl Request {
 
     #[inline]
     pub(super) fn arena(self) -> usize {
-        usize::from(self.bytes > SMALL)
+        usize::from(self.bytes > SMALL || self.planned)
     }
 }
 
@@ -150,22 +156,23 @@ impl Blocks {
         self.0.iter().flatten().filter(|block| block.owners > 0 && !block.transient)
     }
 
-    /// Those that have their bytes: the live ones and the pending ones, each with its arena.
-    pub(super) fn occupants(&self) -> impl Iterator<Item = (usize, &Block)> {
-        let arenas = self.0.iter().enumerate();
-        let all = arenas.flat_map(|(arena, blocks)| blocks.iter().map(move |block| (arena, block)));
-        all.filter(|(_, block)| block.pending || (block.owners > 0 && !block.transient))
+    /// Those that have their bytes: the live ones and the pending ones.
+    pub(super) fn occupied(&self) -> impl Iterator<Item = (Slot, &Block)> {
+        self.slotted().filter(|(_, block)| block.pending || (block.owners > 0 && !block.transient))
     }
 
     /// Those that have an owner or a pin.
     pub(super) fn all(&self) -> impl Iterator<Item = (Slot, &Block)> {
-        let arenas = self.0.iter().enumerate().flat_map(|(arena, blocks)| {
+        self.slotted().filter(|(_, block)| block.owners > 0 || block.pins > 0)
+    }
+
+    fn slotted(&self) -> impl Iterator<Item = (Slot, &Block)> {
+        self.0.iter().enumerate().flat_map(|(arena, blocks)| {
             blocks
                 .iter()
                 .enumerate()
                 .map(move |(index, block)| (Slot::new(arena, NodeId::from_index(index)), block))
-        });
-        arenas.filter(|(_, block)| block.owners > 0 || block.pins > 0)
+        })
     }
 
     /// The latest block at `address` of those that are still described, whether it has gone or not.

@@ -14,7 +14,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::ancestry::{Ancestry, Clock};
 use super::arena::Arena;
-use super::block::{Request, Slot};
+use super::block::{LARGE, Request, Slot};
 use crate::device::{BoundStream, Stream, StreamKey};
 
 /// Indices of a capture's streams, in ascending order.
@@ -118,20 +118,50 @@ impl Branches {
         self.freed.insert(span, self.releases.len() - 1);
     }
 
-    /// Takes a span that no node still to run in parallel with `stream` can touch.
+    pub(super) fn off_limits(&self) -> &RangeSet<u64> {
+        &self.off_limits
+    }
+
+    /// What is behind `branch`, as far as that matters.
+    pub(super) fn now(&mut self, branch: usize) -> Clock {
+        if self.streams.len() > 1 {
+            self.read(branch).unwrap_or_default()
+        } else {
+            Clock::default()
+        }
+    }
+
+    /// The release of the freed bytes at `address`.
+    pub(super) fn release_of(&self, address: u64) -> Option<usize> {
+        self.freed.get(&address).copied()
+    }
+
+    /// Whether `branch`, with `now` behind it, may have the bytes of `release`.
+    pub(super) fn precedes(&self, release: usize, branch: usize, now: &Clock) -> bool {
+        self.releases[release].precedes(branch, now)
+    }
+
+    /// Takes a span that no node still to run in parallel with `branch` can touch: `planned`, if that is one.
     pub(super) fn allocate(
         &mut self,
         arenas: &mut [Arena; 2],
         request: Request,
-        stream: &Stream,
+        planned: Option<Range<u64>>,
+        branch: usize,
+        now: &Clock,
     ) -> Option<Slot> {
-        let branch = self.branch_of(stream);
-        let now = if self.streams.len() > 1 {
-            self.read(branch).unwrap_or_default()
-        } else {
-            Clock::default()
-        };
-        self.unpark(arenas, branch, &now);
+        self.unpark(arenas, branch, now);
+        if let Some(span) = planned.filter(|span| span.end - span.start == request.len())
+            && !self.off_limits.overlaps(&span)
+            && self
+                .freed
+                .overlapping(&span)
+                .all(|(_, &release)| self.precedes(release, branch, now))
+            && let Some(node) = arenas[LARGE].heap.find_at(&span)
+        {
+            self.freed.remove(span.clone());
+            return Some(Slot::new(LARGE, arenas[LARGE].heap.allocate_at(node, span)));
+        }
 
         let (arena, len) = (request.arena(), request.len());
         let heap = &mut arenas[arena].heap;
@@ -144,8 +174,7 @@ impl Branches {
                 self.parked_for_good.push(Slot::new(arena, heap.allocate_at(node, within(span))));
                 continue;
             }
-            let too_soon =
-                |(_, release): &(_, &usize)| !self.releases[**release].precedes(branch, &now);
+            let too_soon = |(_, release): &(_, &usize)| !self.precedes(**release, branch, now);
             let Some((span, &release)) = self.freed.overlapping(&wanted).find(too_soon) else {
                 self.freed.remove(wanted.clone());
                 return Some(Slot::new(arena, heap.allocate_at(node, wanted)));

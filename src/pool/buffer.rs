@@ -94,10 +94,15 @@ impl Buffer {
     /// there the check is left to each replay of the new graph.
     #[inline]
     pub fn address_on(&self, stream: &Stream) -> Result<u64> {
+        self.use_on(stream, None)
+    }
+
+    #[inline]
+    fn use_on(&self, stream: &Stream, written: Option<u64>) -> Result<u64> {
         if let Some(block) = self.block
             && let Some(mut lane) = block.lane.lock()
         {
-            lane.use_on(block.slot, stream)?;
+            lane.use_on(block.slot, stream, written)?;
         }
         Ok(self.address)
     }
@@ -165,8 +170,9 @@ impl Buffer {
         self.check_len(count * size_of::<T>())?;
         stream.refuse_capture("read into host memory")?;
         let mut values = bytemuck::zeroed_vec(count);
-        if let Some(span) = self.span_on(stream)? {
-            stream.download(bytemuck::cast_slice_mut(&mut values), span.start)?;
+        let address = self.address_on(stream)?;
+        if !self.is_empty() {
+            stream.download(bytemuck::cast_slice_mut(&mut values), address)?;
         }
         self.block
             .and_then(|block| Some(block.lane.lock()?.core.clone()))
@@ -174,8 +180,9 @@ impl Buffer {
         Ok(values)
     }
 
+    /// What a write on `stream` is to cover, unless that is nothing.
     fn span_on(&self, stream: &Stream) -> Result<Option<Range<u64>>> {
-        self.address_on(stream)?;
+        self.use_on(stream, Some(self.len as u64))?;
         Ok((!self.is_empty()).then(|| self.span()))
     }
 

@@ -1,7 +1,7 @@
 //! What all the lanes of one allocator share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use ahash::AHashMap;
 use parking_lot::{Mutex, RwLock};
@@ -33,6 +33,12 @@ pub(super) struct Core {
     /// Held to grow or shrink any lane, to open or close one of the default pool, to change what the
     /// history does, and to take a snapshot.
     pub slow: Mutex<()>,
+    /// Held throughout a sleep or a wake, and before any other lock.
+    pub napping: Mutex<()>,
+    /// The default pool is asleep, and so is any lane that it gains.
+    pub asleep: AtomicBool,
+    /// Some block has been discarded at some time.
+    pub discards: AtomicBool,
     backing: Backing,
     lanes: RwLock<Lanes>,
 }
@@ -48,7 +54,7 @@ struct Lanes {
 impl Core {
     pub(super) fn new(device: &Device, backing: Backing, checks: Checks) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self {
+        let core = Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             device: device.clone(),
             routes: Routes::of(device),
@@ -60,9 +66,14 @@ impl Core {
             history: Arc::default(),
             observers: Observers::default(),
             slow: Mutex::default(),
+            napping: Mutex::default(),
+            asleep: AtomicBool::new(false),
+            discards: AtomicBool::new(false),
             backing,
             lanes: RwLock::default(),
-        })
+        });
+        core.routes.add_core(&core);
+        core
     }
 
     pub(super) fn backing(&self) -> Backing {
@@ -71,6 +82,15 @@ impl Core {
 
     pub(super) fn limit(&self) -> Option<u64> {
         Some(self.limit.load(Ordering::Relaxed)).filter(|&limit| limit != u64::MAX)
+    }
+
+    /// The most that can be reserved.
+    pub(super) fn ceiling(&self) -> u64 {
+        self.limit().unwrap_or(u64::MAX).min(self.device.capacity())
+    }
+
+    pub(super) fn has_room_for(&self, bytes: u64) -> bool {
+        self.ledger.reserved() + bytes <= self.ceiling()
     }
 
     pub(super) fn lanes(&self) -> Vec<LaneRef> {

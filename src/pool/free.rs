@@ -134,6 +134,7 @@ impl Lane {
     /// Returns a pending block to its heap at once.
     pub(super) fn release(&mut self, slot: Slot) {
         self.record_free(slot, Action::FreeCompleted, &[]);
+        self.log_release(slot);
         let block = &mut self.blocks[slot];
         (block.watch, block.stack, block.pending) = (None, None, false);
         self.account.add_pending(-(block.len() as i64));

@@ -159,7 +159,7 @@ impl Lane {
         if !self.tape.is_behind(self.serial()) {
             return;
         }
-        let occupants = self.blocks.occupants().map(|(_, block)| block);
+        let occupants = self.blocks.occupied().map(|(_, block)| block);
         let mut missed: Vec<_> = occupants.filter(|block| !self.tape.knows(block.serial)).collect();
         missed.sort_by_key(|block| block.serial);
         let mut bridged = 0;

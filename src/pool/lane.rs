@@ -10,10 +10,12 @@ use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use super::arena::{Arena, Backing};
 use super::block::{Block, BlockRef, Blocks, Request, Slot};
 use super::core::Core;
+use super::discard::Marks;
 use super::ledger::{Account, Ledger};
 use super::loans::Loans;
 use super::reclaim::Tenure;
 use super::records::Graphs;
+use super::sleep::Nap;
 use super::waitlist::Waitlist;
 use crate::device::BoundStream;
 use crate::history::Tape;
@@ -53,6 +55,9 @@ pub(super) struct Lane {
     pub waiting: Waitlist<Slot>,
     /// Freed blocks that only the home stream may still be using, and whose guards are yet to be checked.
     pub unchecked: Vec<Slot>,
+    /// Present while it is asleep.
+    pub nap: Option<Box<Nap>>,
+    pub marks: Marks,
     pub account: Account,
     pub tenure: Tenure,
     /// The allocator has been dropped, so the last free must release the memory.
@@ -89,6 +94,8 @@ impl Lane {
             loans: Loans::default(),
             waiting: Waitlist::new(),
             unchecked: Vec::new(),
+            nap: None,
+            marks: Marks::default(),
             account: Account::open(ledger, core.ledger.clone()),
             tenure: Tenure::Untested,
             orphaned: false,
@@ -169,6 +176,7 @@ impl LaneRef {
         let mut closed = shell.take_if(|lane| lane.this == self && is_finished(lane));
         // A snapshot that finds the lane gone must find its last events in the ring.
         closed.iter_mut().for_each(|lane| lane.tape.seal());
+        closed.iter_mut().for_each(Lane::end_nap);
         drop(shell);
         closed.inspect(|_| VACANT_SHELLS.lock().push(self.shell)).is_some()
     }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 /// The state of an allocator or of one pool.
 ///
-/// `requested_bytes <= allocated_bytes`, and `allocated_bytes + pending_bytes <= reserved_bytes`.
+/// `requested_bytes <= allocated_bytes`, and `allocated_bytes + pending_bytes <= reserved_bytes + sleeping_bytes`.
 /// While other threads allocate, the fields may be from slightly different moments.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -26,6 +26,8 @@ pub struct Stats {
     pub pending_bytes: u64,
     /// Device memory held, whether in use or not.
     pub reserved_bytes: u64,
+    /// Device memory that sleeping pools have given back, and will need again to wake.
+    pub sleeping_bytes: u64,
     /// The highest `requested_bytes`. Exact unless threads have allocated at the same instant; then
     /// it may miss one block, or rise as far as the sum of each stream's own peak.
     pub peak_requested_bytes: u64,
@@ -45,6 +47,10 @@ pub struct Stats {
     pub out_of_memory_errors: u64,
     /// How many captures have begun.
     pub captures: u64,
+    /// How many captures have succeeded with a plan from a rehearsal.
+    pub planned_captures: u64,
+    /// How many blocks of those did not go where it had them, or were not made.
+    pub strays: u64,
     /// How many snapshots the leak check has taken: one for each mismatch.
     pub snapshots: u64,
 }

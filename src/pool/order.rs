@@ -83,14 +83,19 @@ impl Replayer {
     ) -> Result<T> {
         self.pool.allocator().device().check_stream(stream)?;
         stream.refuse_capture("replay a graph")?;
-        self.pool.allocator().core().guards.poll()?;
+        let core = self.pool.allocator().core();
+        core.guards.poll()?;
+        let _no_new_sleep = core.routes.replays.read();
+        if core.routes.any_asleep() {
+            let lanes = self.pins.iter().map(|pin| pin.lane).chain([self.pool.0.lane]);
+            lanes.filter_map(LaneRef::lock).try_for_each(|lane| lane.refuse_asleep())?;
+        }
         self.poisoned.iter().try_for_each(|poisoned| guards::wait_for_poison(stream, poisoned))?;
         let reader = Some(&*self.writer.name);
         for input in &self.foreign_inputs {
-            input
-                .lane
-                .lock()
-                .map_or(Ok(()), |mut lane| lane.use_output(input.slot, stream, reader))?;
+            let Some(mut lane) = input.lane.lock() else { continue };
+            lane.refuse_discarded(lane.blocks.id(input.slot))?;
+            lane.use_output(input.slot, stream, reader)?;
         }
 
         let mut last_end = self.pool.0.order.lock();
@@ -99,7 +104,10 @@ impl Replayer {
             if lane.recording().is_some_and(|open| open.warm_up.is_some()) {
                 lane.refuse_recording()?;
             }
-            self.inputs.values().try_for_each(|input| lane.check_written(input, reader))?;
+            for (&id, input) in &self.inputs {
+                lane.refuse_discarded(id)?;
+                lane.check_written(input, reader)?;
+            }
             lane.graphs_mut().wait_for_users(stream, &mut last_end)?;
         }
         let launched = stream.copy(copies).and_then(|()| self.raw.launch_pooled(stream));

@@ -67,7 +67,9 @@ impl Core {
             live,
             pending,
             graph_held,
-            cached: stats.reserved_bytes.saturating_sub(live + pending + graph_held),
+            cached: (stats.reserved_bytes + stats.sleeping_bytes)
+                .saturating_sub(live + pending + graph_held),
+            sleeping: stats.sleeping_bytes,
             hidden_by_capture,
             holders,
         }

@@ -36,6 +36,10 @@ impl Writer {
             queued: AtomicBool::new(false),
         })
     }
+
+    pub(super) fn latest(&self) -> u64 {
+        self.latest.load(Relaxed)
+    }
 }
 
 /// An output, with all that is needed to check it even after its block has gone.

@@ -46,7 +46,7 @@ pub fn free_on(address: u64, stream: &Stream) -> Result<()> {
 pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
     if address != 0 {
         let (mut lane, slot) = find(address)?;
-        lane.use_on(slot, stream)?;
+        lane.use_on(slot, stream, None)?;
     }
     Ok(())
 }

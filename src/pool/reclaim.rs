@@ -171,7 +171,11 @@ fn drain<T>(
 }
 
 /// Releases idle chunks, counting down `wanted`, once no queued work can still touch them.
-fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceResult<()> {
+pub(super) fn release_idle(
+    this: LaneRef,
+    wanted: &mut u64,
+    patience: Patience,
+) -> DeviceResult<()> {
     let Some(mut lane) = this.lock() else { return Ok(()) };
     let (must, mut left) = (patience == Patience::Endless, *wanted);
     // Freeing a segment waits for the whole device, so that is left until it is asked for.
@@ -181,30 +185,30 @@ fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceRe
         left = u64::MAX;
     }
     let slots = if must || (spares && left > 0) { lane.withdraw(&mut left) } else { Vec::new() };
-    let chunks: Vec<_> =
-        slots.iter().map(|slot| lane.arenas[slot.arena()].heap.span(slot.node())).collect();
+    let chunks = slots.iter().map(|slot| lane.arenas[slot.arena()].heap.span(slot.node()));
+    let chunks: Vec<_> = chunks.map(|chunk| (lane.is_mapped(&chunk), chunk)).collect();
     let (streams, backing, device) = (lane.last_users(), lane.backing(), lane.core.device.clone());
     drop(lane);
 
     let mut gone = 0;
     let idle = if slots.is_empty() { Ok(false) } else { Fences::idle(&streams, patience) };
     let result = idle.and_then(|idle| {
-        chunks
-            .into_iter()
-            .filter(|_| idle)
-            .try_for_each(|chunk| backing.release(&device, chunk).map(|()| gone += 1))
+        chunks.into_iter().filter(|_| idle).try_for_each(|(mapped, chunk)| {
+            mapped.then(|| backing.release(&device, chunk)).transpose().map(|_| gone += 1)
+        })
     });
 
     let Some(mut lane) = this.lock() else { return Ok(()) };
-    let before = lane.backed();
+    let mut released = 0;
     for slot in &slots[..gone] {
         let chunk = lane.arenas[slot.arena()].heap.span(slot.node());
         lane.arenas[slot.arena()].released(slot.node());
+        released += if lane.is_mapped(&chunk) { chunk.end - chunk.start } else { 0 };
+        lane.forget_sleeping(&chunk);
         let [_, action] = backing.actions();
         lane.tape.record(action, chunk.start, chunk.end - chunk.start, Origin::default());
     }
     slots[gone..].iter().for_each(|&slot| lane.vacate(slot));
-    let released = before - lane.backed();
     *wanted = wanted.saturating_sub(released);
     if released > 0 {
         lane.account.add_reserved(-(released as i64));
@@ -218,11 +222,7 @@ fn release_idle(this: LaneRef, wanted: &mut u64, patience: Patience) -> DeviceRe
 }
 
 impl Lane {
-    fn backed(&self) -> u64 {
-        self.arenas.iter().map(|arena| arena.backed()).sum()
-    }
-
-    fn backing(&self) -> Backing {
+    pub(super) fn backing(&self) -> Backing {
         self.arenas[0].backing()
     }
 
@@ -235,9 +235,11 @@ impl Lane {
         slots
     }
 
-    /// What must stay mapped besides graphs' footprints: the open capture's, and transient outputs.
+    /// What must stay mapped besides graphs' footprints: the open capture's and its plan, and transient outputs.
     pub(super) fn free_but_in_use(&self) -> RangeSet<u64> {
         let mut spans = self.recording().map(|open| open.footprint.clone()).unwrap_or_default();
+        let planned = self.recording().and_then(|open| open.itinerary.as_ref());
+        spans.extend(planned.into_iter().flat_map(|itinerary| itinerary.pages.iter().cloned()));
         if self.graphs.as_ref().is_some_and(|graphs| graphs.transient > 0) {
             spans.extend(self.blocks.transient().map(Block::span));
         }

@@ -64,6 +64,7 @@ impl Recorder {
         let mut order = (kind == Kind::WarmUp).then(|| pool.0.order.lock());
         let mut lane = pool.lane();
         lane.refuse_recording()?;
+        lane.refuse_asleep()?;
         let mut branches = Branches::new(stream);
         lane.loans.spans().for_each(|span| {
             branches.keep_off(span.start / ALIGN * ALIGN..span.end.next_multiple_of(ALIGN))
@@ -94,6 +95,8 @@ impl Recorder {
             kept: Vec::new(),
             owned_host: RangeSet::new(),
             constants: Vec::new(),
+            log: None,
+            itinerary: None,
             checks: None,
             audited: false,
             stack,
@@ -121,12 +124,20 @@ impl Recorder {
         self.with(|recording| {
             recording.checks = (checks == Checks::Full).then(|| OwnChecks::new(capture))
         });
-        let target = Target { core: core.id, lane: self.pool.0.lane, graph, stacks, checks };
+        let target = Target {
+            core: core.id,
+            lane: self.pool.0.lane,
+            graph,
+            stacks,
+            checks,
+            rehearsal: self.is_rehearsal(),
+        };
         core.routes.open(Route::new(capture, target, stream.key())).map_err(|taken| {
             let busy = taken.lane.lock().and_then(|lane| lane.refuse_recording().err());
             busy.unwrap_or(Error::NotCapturing)
         })?;
-        self.pool.lane().account.update(|stats| stats.captures += u64::from(capture.is_some()));
+        let counts = capture.is_some() && !target.rehearsal;
+        self.pool.lane().account.update(|stats| stats.captures += u64::from(counts));
         Ok(capture)
     }
 
@@ -141,6 +152,11 @@ impl Recorder {
 
     pub(super) fn with<T>(&self, action: impl FnOnce(&mut Recording) -> T) -> T {
         action(self.pool.lane().recording_mut().expect("a recording lasts as long as its recorder"))
+    }
+
+    pub(super) fn with_route(&self, action: impl FnOnce(&Route) -> bool) -> bool {
+        let routes = self.pool.allocator().core().routes.all();
+        routes.iter().find(|route| route.is(self.pool.0.lane, self.graph)).is_some_and(action)
     }
 
     pub(crate) fn checks(&self) -> Checks {
@@ -185,6 +201,12 @@ impl Recorder {
             stack: recording.stack,
         };
         lane.file_record(self.graph, record);
+        if let Some(itinerary) = recording.itinerary.filter(|_| passed) {
+            lane.account.update(|stats| {
+                stats.planned_captures += 1;
+                stats.strays += itinerary.strays();
+            });
+        }
         if passed && transient {
             lane.make_transient(&recording.claimed);
         }

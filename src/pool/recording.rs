@@ -10,6 +10,8 @@ use super::guards::OwnChecks;
 use super::lane::Lane;
 use super::order::Inputs;
 use super::overwrites::{Provenance, Writer};
+use super::planning::Itinerary;
+use super::script::Log;
 use super::{Constant, Kind};
 use crate::device::{Stream, StreamKey};
 use crate::history::Stack;
@@ -39,6 +41,10 @@ pub(super) struct Recording {
     pub kept: Vec<Box<dyn Send>>,
     pub owned_host: RangeSet<u64>,
     pub constants: Vec<Constant>,
+    /// Present in a rehearsal.
+    pub log: Option<Log>,
+    /// Present in a planned capture.
+    pub itinerary: Option<Itinerary>,
     /// Present at the full level.
     pub checks: Option<OwnChecks>,
     /// The audit has read every node.
@@ -72,8 +78,23 @@ impl Lane {
     ) -> Result<Option<Slot>> {
         let recording = self.graphs.as_mut().and_then(|graphs| graphs.recording.as_mut());
         let recording = recording.filter(|open| open.graph == graph).ok_or(Error::NotCapturing)?;
-        let slot = recording.branches.allocate(&mut self.arenas, request, stream);
-        Ok(slot.inspect(|&slot| self.commit(slot, request)))
+        let branch = recording.branches.branch_of(stream);
+        let now = recording.branches.now(branch);
+        let planned = recording.itinerary.as_ref().and_then(|itinerary| itinerary.next(branch));
+        let Some(slot) =
+            recording.branches.allocate(&mut self.arenas, request, planned, branch, &now)
+        else {
+            return Ok(None);
+        };
+        if let Some(itinerary) = &mut recording.itinerary {
+            itinerary.arrived(branch, self.arenas[slot.arena()].heap.span(slot.node()));
+        }
+        recording
+            .log
+            .iter_mut()
+            .for_each(|log| log.allocated(slot, request.len(), branch, now.clone()));
+        self.commit(slot, request);
+        Ok(Some(slot))
     }
 
     /// Notes that the block at `slot` has just come from [`take_in_capture`](Self::take_in_capture).

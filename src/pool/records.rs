@@ -105,6 +105,15 @@ impl Graphs {
         self.records.values().chain(self.dropped.iter().map(|(record, _)| record))
     }
 
+    /// The records of the graphs that have not been dropped, oldest first.
+    pub(super) fn surviving(&self) -> impl Iterator<Item = &Record> {
+        let ended = self.ended.lock().clone();
+        self.records
+            .iter()
+            .filter(move |(graph, _)| !ended.contains(graph))
+            .map(|(_, record)| record)
+    }
+
     /// Forgets readers that have no work left and can get no more, so that they do not pile up.
     pub(super) fn forget_finished_readers(&mut self) {
         let idle = |reader: &BoundStream| {

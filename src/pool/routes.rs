@@ -1,7 +1,7 @@
 //! Which pool each capture on a device goes into, and which outside blocks its graph has pinned.
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use ahash::AHashMap;
@@ -9,15 +9,21 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::Checks;
 use super::block::{Block, BlockRef};
+use super::core::Core;
 use super::lane::LaneRef;
 use crate::device::{CaptureId, Device, StreamKey};
 
 /// The open captures and warm-ups of one device, whichever allocators they belong to.
 pub(super) struct Routes {
     device: Device,
-    /// The length of `open`, so that with no capture the fast path need not ask the driver.
+    /// The length of `open` plus `asleep`, so that with neither, the fast path need check nothing else.
     count: AtomicUsize,
     warm_ups: AtomicUsize,
+    /// How many lanes are asleep.
+    asleep: AtomicUsize,
+    /// Read throughout each replay, so that a sleep can wait for those that have not seen it.
+    pub replays: RwLock<()>,
+    cores: Mutex<Vec<Weak<Core>>>,
     open: RwLock<Vec<Route>>,
     /// How many routes have been opened.
     epoch: AtomicU64,
@@ -33,6 +39,8 @@ pub(super) struct Route {
     number: u64,
     /// The thread that opened it.
     pub thread: StreamKey,
+    /// That thread has allocated on some other stream since.
+    forked: AtomicBool,
     pins: Mutex<AHashMap<BlockRef, Reason>>,
 }
 
@@ -54,6 +62,7 @@ impl Route {
             origin,
             number: 0,
             thread: StreamKey::of_this_thread(),
+            forked: AtomicBool::new(false),
             pins: Mutex::default(),
         }
     }
@@ -66,6 +75,10 @@ impl Route {
             reason
         });
         *known = reason.max(*known);
+    }
+
+    pub(super) fn has_forked(&self) -> bool {
+        self.forked.load(Ordering::Relaxed)
     }
 
     pub(super) fn has_pinned(&self, block: BlockRef) -> bool {
@@ -90,6 +103,8 @@ pub(super) struct Target {
     pub graph: u64,
     pub stacks: bool,
     pub checks: Checks,
+    /// It is a rehearsal, whose outputs may last until a plan has to share their pages.
+    pub rehearsal: bool,
 }
 
 impl Routes {
@@ -99,11 +114,15 @@ impl Routes {
         all.retain(|routes| routes.strong_count() > 0);
         let known = all.iter().filter_map(Weak::upgrade).find(|routes| routes.device == *device);
         known.unwrap_or_else(|| {
-            let (count, warm_ups, open, epoch, orphaned_pins) = Default::default();
+            let (count, warm_ups, asleep, replays, cores, open, epoch, orphaned_pins) =
+                Default::default();
             let routes = Arc::new(Self {
                 device: device.clone(),
                 count,
                 warm_ups,
+                asleep,
+                replays,
+                cores,
                 open,
                 epoch,
                 orphaned_pins,
@@ -141,7 +160,15 @@ impl Routes {
         let takes = |route: &&Route| {
             route.capture == capture && (capture.is_some() || route.origin == stream)
         };
-        self.all().iter().rfind(takes).map(|route| route.target)
+        let open = self.all();
+        let target = open.iter().rfind(takes).map(|route| route.target);
+        if capture.is_none() && target.is_none() && !is_persistent() {
+            let mine = open.iter().filter(|route| {
+                route.capture.is_none() && route.thread == StreamKey::of_this_thread()
+            });
+            mine.for_each(|route| route.forked.store(true, Ordering::Relaxed));
+        }
+        target
     }
 
     /// Changes whenever a block that a graph has pinned loses its last owner.
@@ -154,8 +181,31 @@ impl Routes {
         self.orphaned_pins.fetch_add(1, Ordering::Release);
     }
 
+    #[inline]
+    pub(super) fn any_asleep(&self) -> bool {
+        self.asleep.load(Ordering::Acquire) > 0
+    }
+
+    pub(super) fn add_asleep(&self, change: isize) {
+        let open = self.open.write();
+        self.asleep.fetch_add(change as usize, Ordering::AcqRel);
+        self.recount(&open);
+    }
+
+    pub(super) fn add_core(&self, core: &Arc<Core>) {
+        let mut cores = self.cores.lock();
+        cores.retain(|core| core.strong_count() > 0);
+        cores.push(Arc::downgrade(core));
+    }
+
+    /// Those of every allocator on the device.
+    pub(super) fn lanes(&self) -> Vec<LaneRef> {
+        let cores: Vec<_> = self.cores.lock().iter().filter_map(Weak::upgrade).collect();
+        cores.iter().flat_map(|core| core.lanes()).collect()
+    }
+
     fn recount(&self, open: &[Route]) {
-        self.count.store(open.len(), Ordering::Release);
+        self.count.store(open.len() + self.asleep.load(Ordering::Acquire), Ordering::Release);
         self.warm_ups
             .store(open.iter().filter(|route| route.capture.is_none()).count(), Ordering::Release);
     }

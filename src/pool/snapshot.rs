@@ -109,7 +109,7 @@ impl Lane {
                 blocks: Vec::new(),
             }
         });
-        for (arena, found) in self.blocks.occupants() {
+        for (slot, found) in self.blocks.occupied() {
             let block = Block {
                 address: found.address,
                 size: found.len(),
@@ -117,7 +117,7 @@ impl Lane {
                 state: if found.owners > 0 { BlockState::Live } else { BlockState::Pending },
                 ..Block::default()
             };
-            copies[arena].blocks.push((block, found.into()));
+            copies[slot.arena()].blocks.push((block, found.into()));
         }
         copies
     }

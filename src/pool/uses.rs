@@ -25,10 +25,17 @@ impl Lane {
         self.home.as_ref().is_some_and(|home| home.key() == stream.key())
     }
 
-    /// Checks and notes that work on `stream` is about to use the block at `slot`.
+    /// Checks and notes that work on `stream` is about to use the block at `slot`. If it only writes,
+    /// `written` says how much.
     #[inline]
-    pub(super) fn use_on(&mut self, slot: Slot, stream: &Stream) -> Result<()> {
+    pub(super) fn use_on(
+        &mut self,
+        slot: Slot,
+        stream: &Stream,
+        written: Option<u64>,
+    ) -> Result<()> {
         self.core.device.check_stream(stream)?;
+        self.check_present(slot, stream, written)?;
         if self.graphs.is_none() {
             if let Some(poisoned) = self.blocks[slot].poisoned().filter(|_| !self.is_home(stream)) {
                 guards::wait_for_poison(stream, poisoned)?;
@@ -102,6 +109,8 @@ impl Lane {
         if !block.transient && (warming_up || !block.checked) {
             add_once(&mut block.users, stream);
         }
+        let log = self.graphs.as_mut().and_then(|graphs| graphs.recording.as_mut()?.log.as_mut());
+        log.into_iter().for_each(|log| log.forked |= warming_up);
         if let Some(graphs) = self.graphs.as_mut().filter(|_| block.checked) {
             add_once(&mut graphs.readers, stream);
         }

@@ -3,6 +3,7 @@
 mod audit;
 mod block;
 mod corruption;
+mod estimate;
 mod leak;
 mod out_of_memory;
 mod overwritten;
@@ -13,6 +14,7 @@ use std::fmt;
 pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity, Upload};
 pub use block::{BlockInfo, Frame};
 pub use corruption::{Corruption, Fault, FaultKind};
+pub use estimate::{Estimate, Share};
 pub use leak::{LeakReport, Stray};
 pub use out_of_memory::{Holder, OutOfMemory};
 pub use overwritten::{Overwritten, Run};

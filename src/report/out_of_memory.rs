@@ -7,7 +7,7 @@ use super::{Bytes, agree};
 
 /// Why a request could not be met. Sizes are in bytes, and cover all pools of the allocator.
 ///
-/// `live + pending + graph_held + cached` is all that the allocator has reserved.
+/// `live + pending + graph_held + cached` is all that the allocator has reserved, plus `sleeping`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct OutOfMemory {
@@ -29,6 +29,8 @@ pub struct OutOfMemory {
     pub graph_held: u64,
     /// Free, and kept for reuse.
     pub cached: u64,
+    /// The part of those four that is asleep, and so takes no device memory.
+    pub sleeping: u64,
     /// A capture that graphpool did not begin kept it from waiting for some stream, so memory that
     /// may be idle could not be released.
     pub hidden_by_capture: bool,
@@ -67,6 +69,9 @@ impl fmt::Display for OutOfMemory {
             f,
             "\n  {live} live, {pending} pending, {graph_held} held by graphs, {cached} cached"
         )?;
+        if self.sleeping > 0 {
+            write!(f, "; {} of that is asleep", Bytes(self.sleeping))?;
+        }
         for Holder { site, pool, blocks, bytes } in &self.holders {
             let (bytes, noun) = (Bytes(*bytes), agree(*blocks, "block", "blocks"));
             write!(

@@ -106,13 +106,19 @@ pub fn keep_apart(flag: &str, output: &Path, what: &str, input: &Path) -> Result
     Ok(())
 }
 
-/// Whether `path` is a file that begins as a pickle or a JSON object does.
-pub fn looks_like_snapshot(path: &Path) -> bool {
+/// Fails if `path`, the value of `flag`, is a file that begins as a pickle or a JSON object does.
+pub fn spare_snapshot(flag: &str, path: &Path) -> Result<(), Failure> {
     let mut first = [0];
     // Reading from a pipe or a terminal could wait for ever.
-    path.is_file()
-        && File::open(path).and_then(|mut file| file.read_exact(&mut first)).is_ok()
-        && matches!(first, [0x80 | b'{'])
+    let has_begun =
+        path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut first)).is_ok();
+    if has_begun && matches!(first, [0x80 | b'{']) {
+        let name = text::path(path);
+        return Err(Failure::BadInput(format!(
+            "{flag} would overwrite {name}, which looks like a snapshot"
+        )));
+    }
+    Ok(())
 }
 
 /// Writes a file that appears whole or not at all.

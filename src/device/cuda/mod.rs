@@ -124,6 +124,14 @@ impl Backend for Cuda {
         unsafe { driver!(cuMemFree_v2(address)) }
     }
 
+    fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]> {
+        let _context = self.enter()?;
+        let mut handle = sys::CUipcMemHandle { reserved: [0; 64] };
+        // SAFETY: `handle` outlives the call.
+        unsafe { driver!(cuIpcGetMemHandle(&mut handle, address)) }?;
+        Ok(bytemuck::cast(handle.reserved))
+    }
+
     fn residence(&self, address: u64) -> DeviceResult<Residence> {
         let _context = self.enter()?;
         memory::residence(address)

@@ -193,6 +193,10 @@ impl Backend for Host {
         self.unsafe_call("free_segment")?.memory.free_segment(address)
     }
 
+    fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]> {
+        self.call("export_segment").map(|_| bytemuck::cast([address; 8]))
+    }
+
     fn residence(&self, address: u64) -> DeviceResult<Residence> {
         let mapped =
             self.call("residence")?.memory.is_mapped(&(address..address.saturating_add(1)));

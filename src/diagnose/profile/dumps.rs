@@ -126,7 +126,13 @@ impl Dumps {
             if let Some((cap, bytes)) = cap.zip(bytes) {
                 make_room(&mut written, cap - bytes, &path)?;
             }
-            snapshot.save(&path)
+            // Another rank may have just removed the folder, which it saw empty.
+            snapshot.save(&path).or_else(|error| match error.kind() {
+                io::ErrorKind::NotFound => {
+                    fs::create_dir_all(&folder).and_then(|()| snapshot.save(&path))
+                }
+                _ => Err(error),
+            })
         };
         if let Err(cause) = attempt() {
             return Err(ProfileError::Write { path, cause });

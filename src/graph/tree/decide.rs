@@ -64,6 +64,7 @@ impl Tree {
         // The same calls must be refused whatever is decided, or a mistake would show only on the second.
         self.pool.allocator().device().check_stream(call.stream)?;
         call.stream.check_capturable()?;
+        self.pool.refuse_asleep()?;
 
         let leave_out =
             |outside| self.pool.leave_out_of_profile(&self.keys[call.key].name, outside);

@@ -16,6 +16,7 @@ mod options;
 mod origins;
 mod path;
 mod record;
+mod scripts;
 
 use std::fmt::Debug;
 use std::hash::Hash;
@@ -29,6 +30,7 @@ pub use input::Input;
 use nodes::Nodes;
 pub use options::{TreeOptions, TreeStats};
 use path::Path;
+use scripts::Scripts;
 
 use crate::{Allocator, Buffer, Error, Pool, PoolOptions, Result, Stats, Stream};
 
@@ -72,6 +74,7 @@ struct Tree {
     keys: Vec<Key>,
     nodes: Nodes,
     path: Path,
+    scripts: Scripts,
     options: TreeOptions,
     stats: TreeStats,
     frozen: bool,
@@ -102,12 +105,13 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     /// Like [`new`](Self::new), with options.
     pub fn with_options(allocator: &Allocator, options: TreeOptions) -> Self {
         let named = options.name.iter().fold(PoolOptions::default(), PoolOptions::name);
-        let (keys, nodes, path, stats) = Default::default();
+        let (keys, nodes, path, scripts, stats) = Default::default();
         let pool = allocator.private_pool_with(named);
         let tree = Tree {
             keys,
             nodes,
             path,
+            scripts,
             options,
             stats,
             frozen: false,
@@ -168,7 +172,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     pub fn clear(&mut self) {
         self.tree.path.end();
         self.keys.clear();
-        (self.tree.keys, self.tree.nodes) = Default::default();
+        (self.tree.keys, self.tree.nodes, self.tree.scripts) = Default::default();
     }
 
     /// Stops the tree from deciding anything for itself, or lets it again.
@@ -178,6 +182,17 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     pub fn set_frozen(&mut self, frozen: bool) {
         self.tree.frozen = frozen;
         self.tree.drop_lost();
+    }
+
+    /// [`Pool::sleep`] for the tree's pool. Until it wakes, every call is an [`Error::Asleep`].
+    pub fn sleep(&self) -> Result<u64> {
+        self.tree.pool.sleep()
+    }
+
+    /// [`Pool::wake`] for the tree's pool.
+    #[track_caller]
+    pub fn wake(&self) -> Result<()> {
+        self.tree.pool.wake()
     }
 
     /// What the tree holds, and what it has done.

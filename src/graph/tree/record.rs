@@ -23,11 +23,14 @@ impl Tree {
             self.blocks_with(&call, &[Role::Kept]).into_iter().map(|(_, block)| block).collect();
 
         let (key, options, mut results) = (call.key, self.capture_options(&call), Vec::new());
-        self.pool.warm_up_with(call.stream, options, |capture| {
+        let cast = call.cast(&self.pool);
+        let ((), script) = self.pool.run_warm_up(call.stream, &options, true, |capture| {
             results = body(call.into_arguments())?;
             self.claim(capture, &results);
             Ok(())
         })?;
+
+        self.scripts.remember(key, cast, script);
 
         let mut pool = self.pool.inspect();
         let (run, mut seen) = (pool.last_run(), AHashSet::new());
@@ -55,10 +58,16 @@ impl Tree {
         let kept = self.blocks_with(&call, &[Role::Kept]);
         let in_place = self.blocks_with(&call, &[Role::Kept, Role::OnPath]);
 
+        let script = self.scripts.find(call.key, &call.cast(&self.pool));
+        // The plan backs just the pages that it needs, which the warm-up's are not.
+        script.iter().try_for_each(|_| self.pool.trim().map(drop))?;
+
         let (mut inputs, mut results) = (Vec::new(), Results::default());
         let (graph, ()) =
             self.pool.capture_with(call.stream, self.capture_options(&call), |capture| {
-                let arguments = self.bind(&mut call, &mut inputs)?;
+                let arguments = self.bind(&mut call, &mut inputs, script.is_some())?;
+                // A path's order is fixed, so its outputs may lie in other graphs' scratch.
+                script.iter().try_for_each(|script| capture.recorder.follow(script, false))?;
                 let origins = Origins::of(&arguments, &self.pool);
                 results = origins.trace(body(arguments)?, &call)?;
                 self.claim(capture, &results.buffers);
@@ -128,12 +137,19 @@ impl Tree {
     }
 
     /// Makes the closure's arguments inside the capture, and notes where each is.
-    fn bind(&self, call: &mut Call<'_>, bindings: &mut Vec<Binding>) -> Result<Vec<Buffer>> {
+    fn bind(
+        &self,
+        call: &mut Call<'_>,
+        bindings: &mut Vec<Binding>,
+        planned: bool,
+    ) -> Result<Vec<Buffer>> {
         let (allocator, mut arguments) = (self.pool.allocator(), Vec::new());
         for (input, role) in call.inputs.iter_mut().zip(&call.roles) {
             let len = input.buffer().len();
             let argument = match role {
-                Role::Copied | Role::Leftover => allocator.allocate_input(len, call.stream)?,
+                Role::Copied | Role::Leftover => {
+                    allocator.allocate_input(len, call.stream, planned)?
+                }
                 Role::Fixed | Role::Kept => input.buffer().clone(),
                 // Giving up our handle lets the closure free the block.
                 Role::OnPath => {

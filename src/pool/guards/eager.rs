@@ -3,6 +3,7 @@
 //! A drop makes no driver call, so a freed block waits in [`Lane::unchecked`] for the next slow path.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::{State, Subject};
 use crate::Result;
@@ -39,6 +40,8 @@ pub(super) fn check_freed_on(lane: LaneRef, home: &Stream) -> DeviceResult<()> {
 ///
 /// That stream is not ours to queue work on: it could begin a capture at any moment.
 pub(in crate::pool) fn check_freed(lane: LaneRef, patience: Patience) -> DeviceResult<()> {
+    let unsettled = lane.lock().filter(|lane| lane.core.guards.unsettled.load(Ordering::Acquire));
+    unsettled.map(|lane| lane.core.clone()).map(|core| core.guards.settle()).transpose()?;
     check_unchecked(lane, |slots| {
         let home: Streams = lane.lock().and_then(|lane| lane.home.clone()).into_iter().collect();
         check_aside(lane, slots, &home, patience, Stage::Freed)
@@ -76,13 +79,14 @@ fn check_aside(
     if !Fences::idle(users, patience)? {
         return Ok(false);
     }
-    let aside = &core.guards.log().stream;
-    check(lane, slots, aside, stage).and(aside.finish()).map(|()| true)
+    core.guards.aside(|stream| check(lane, slots, stream, stage)).map(|()| true)
 }
 
 fn check(lane: LaneRef, slots: &[Slot], stream: &Stream, stage: Stage) -> DeviceResult<()> {
     for &slot in slots {
-        let Some(mut lane) = lane.lock().filter(|lane| lane.blocks[slot].is(State::Armed)) else {
+        let Some(mut lane) =
+            lane.lock().filter(|lane| lane.blocks[slot].is(State::Armed) && !lane.is_away())
+        else {
             continue;
         };
         let (core, subject) = (lane.core.clone(), Subject::from(&lane.blocks[slot]));
@@ -104,6 +108,7 @@ impl Allocator {
     /// show one, and with none of those this does nothing.
     pub fn verify(&self) -> Result<()> {
         let core = self.core();
+        let _napping = core.napping.lock();
         let lanes = if core.guards.log.get().is_some() { core.lanes() } else { Vec::new() };
         // Graphs first: they use blocks of the other lanes.
         for &lane in &lanes {
@@ -129,8 +134,9 @@ impl Allocator {
 impl Lane {
     /// Keeps the default pool's guarded blocks in place, and returns them with all the lane's users.
     fn pin_armed(&mut self) -> (Vec<Slot>, Streams) {
-        let blocks =
-            self.blocks.all().filter(|(_, block)| self.graphs.is_none() && block.is(State::Armed));
+        let blocks = self.blocks.all().filter(|(_, block)| {
+            self.graphs.is_none() && self.nap.is_none() && block.is(State::Armed)
+        });
         let (slots, mut users): (Vec<_>, _) =
             (blocks.map(|(slot, _)| slot).collect(), self.last_users());
         for &slot in &slots {

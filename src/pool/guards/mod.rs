@@ -10,6 +10,7 @@ mod tags;
 
 use std::num::NonZeroU32;
 use std::panic::Location;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -40,6 +41,8 @@ pub(super) struct Guards {
     /// `None` if the driver cannot run the kernel.
     log: OnceLock<Option<FaultLog>>,
     tags: Mutex<Tags>,
+    /// Waiting for the log's stream has failed, so it may still be about to poison something.
+    unsettled: AtomicBool,
 }
 
 /// What is kept about a guarded block.
@@ -81,6 +84,11 @@ impl Block {
         self.watch.as_ref()?.poisoned.as_ref()
     }
 
+    /// For a block whose guard is about to be lost.
+    pub(super) fn disarm(&mut self) {
+        self.set(State::Bare);
+    }
+
     fn is(&self, state: State) -> bool {
         self.watch.as_ref().is_some_and(|watch| watch.state == state)
     }
@@ -106,6 +114,18 @@ impl From<&Block> for Subject {
 impl Guards {
     fn log(&self) -> &FaultLog {
         self.log.get().and_then(Option::as_ref).expect("no block is guarded until there is a log")
+    }
+
+    /// Has `queue` put checks on a stream of our own, and waits for them.
+    fn aside(&self, queue: impl FnOnce(&Stream) -> DeviceResult<()>) -> DeviceResult<()> {
+        let stream = &self.log().stream;
+        queue(stream)
+            .and(stream.finish().inspect_err(|_| self.unsettled.store(true, Ordering::Release)))
+    }
+
+    /// Must precede any reuse or release of a block that may have had a check [`aside`](Self::aside).
+    fn settle(&self) -> DeviceResult<()> {
+        if self.unsettled.swap(false, Ordering::AcqRel) { self.aside(|_| Ok(())) } else { Ok(()) }
     }
 
     /// Queues a check that reports nothing.
@@ -171,6 +191,7 @@ impl Core {
     }
 
     pub(super) fn allocate_guarded(self: &Arc<Self>, mut order: Order<'_>) -> Result<Taken> {
+        self.guards.settle()?;
         if let Place::Stream = order.place {
             self.guards.poll()?;
             order
@@ -187,10 +208,7 @@ impl Core {
                 .map_or(Ok(()), |mut lane| lane.arm_own(block.slot, order.stream, stage)),
             Place::Stream => eager::arm(block, order.stream),
             // The capture would poison it anew at every replay.
-            Place::Persistent(_) => {
-                let aside = &self.guards.log().stream;
-                eager::arm(block, aside).and_then(|()| aside.finish())
-            }
+            Place::Persistent(_) => self.guards.aside(|stream| eager::arm(block, stream)),
         };
         if armed.is_err()
             && let Some(mut lane) = block.lane.lock()
@@ -209,7 +227,9 @@ impl Lane {
         if self.graphs.is_some() {
             return self.quarantine(slot);
         }
-        self.blocks[slot].is(State::Armed).then(|| self.unchecked.push(slot)).is_some()
+        (self.blocks[slot].is(State::Armed) && !self.is_away())
+            .then(|| self.unchecked.push(slot))
+            .is_some()
     }
 
     #[cold]

@@ -25,6 +25,9 @@ pub struct Args {
     /// Where to run [default: cuda if there is a GPU, else host]
     #[arg(long, ignore_case = true)]
     device: Option<DeviceKind>,
+    /// Rehearse each capture, and have it follow a plan
+    #[arg(long)]
+    plan: bool,
     /// Reserve at most this much: a number of bytes, or of KiB, MiB, GiB or TiB
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     limit: Option<u64>,
@@ -63,10 +66,18 @@ struct Summary {
 pub fn main(args: &Args) -> Result<(), Failure> {
     if let Some(path) = &args.placements {
         files::keep_apart("--placements", path, "trace", &args.file)?;
+        files::spare_snapshot("--placements", path)?;
     }
     if let Some(path) = &args.snapshot {
         files::keep_apart("--snapshot", path, "trace", &args.file)?;
-        if args.snapshot == args.placements {
+        // Neither need exist yet.
+        let place = |path: &PathBuf| {
+            let folder = std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?;
+            Some(path.canonicalize().unwrap_or(folder.join(path.file_name()?)))
+        };
+        if args.placements.as_ref().is_some_and(|other| {
+            other == path || place(other).is_some_and(|other| Some(other) == place(path))
+        }) {
             return Err(Failure::BadInput("--snapshot and --placements name the same file".into()));
         }
     }
@@ -80,17 +91,20 @@ pub fn main(args: &Args) -> Result<(), Failure> {
 
     let name = text::path(&args.file);
     let progress = files::progress(format!("replaying {name}"));
-    let recording = args.snapshot.as_ref().map(|path| Recording::start(path, &alloc, &trace, unit));
-    let mut outcome = run::run(&alloc, &trace).map_err(|(line, error)| {
-        let mut message = format!("{name}: {unit} {line}: {error}");
-        if let Some(Err(Failure::BadInput(also))) = recording.as_ref().map(Recording::write_failure)
-        {
-            _ = write!(message, "\nerror: {also}");
-        }
-        Failure::Finding(message)
-    })?;
+    let recording = args.snapshot.as_ref().map(|path| Recording::start(path, &alloc, unit));
+    let mut asked = Vec::with_capacity(trace.blocks.len());
+    let mut outcome =
+        run::run(&alloc, &trace, args.plan, &mut asked).map_err(|(line, error)| {
+            let mut message = format!("{name}: {unit} {line}: {error}");
+            if let Some(Err(Failure::BadInput(also))) =
+                recording.as_ref().map(|recording| recording.write_failure(&asked))
+            {
+                _ = write!(message, "\nerror: {also}");
+            }
+            Failure::Finding(message)
+        })?;
     if let Some((recording, snapshot)) = recording.zip(outcome.snapshot.take()) {
-        recording.write(snapshot)?;
+        recording.write(snapshot, &asked)?;
     }
     drop(progress);
     if let Some(path) = &args.placements {
@@ -100,7 +114,7 @@ pub fn main(args: &Args) -> Result<(), Failure> {
         device: if device.is_host() { DeviceKind::Host } else { DeviceKind::Cuda },
         calls: outcome.calls,
         captures: outcome.stats.captures,
-        peak_live_bytes: outcome.stats.peak_requested_bytes,
+        peak_live_bytes: run::peak_live_bytes(&trace),
         peak_reserved_bytes: outcome.stats.peak_reserved_bytes,
         reserved_bytes: outcome.stats.reserved_bytes,
         ns_per_call: (outcome.time.as_nanos() as f64 / outcome.calls.max(1) as f64 * 10.0).round()

@@ -8,7 +8,6 @@ use graphpool::Allocator;
 use graphpool::history::{HistoryOptions, Level};
 use graphpool::profile::Observer;
 use graphpool::snapshot::{Action, BlockState, Format, Snapshot, StackId, Stacks};
-use graphpool::trace::{Call, Trace};
 
 use crate::{Failure, files};
 
@@ -19,30 +18,28 @@ const EVENTS: usize = 1_000_000;
 pub struct Recording<'a> {
     path: &'a Path,
     alloc: &'a Allocator,
-    trace: &'a Trace,
-    /// What the places in `trace` count.
+    /// What the places in the input count.
     unit: &'a str,
     at_failure: mpsc::Receiver<Snapshot>,
     _observer: Observer,
 }
 
 impl<'a> Recording<'a> {
-    pub fn start(path: &'a Path, alloc: &'a Allocator, trace: &'a Trace, unit: &'a str) -> Self {
+    pub fn start(path: &'a Path, alloc: &'a Allocator, unit: &'a str) -> Self {
         alloc
             .set_history(HistoryOptions::new(Level::CallSite).events(EVENTS).max_bytes(usize::MAX));
         let (sender, at_failure) = mpsc::channel();
         let observer = alloc.on_out_of_memory(move |failed| _ = sender.send(failed.snapshot()));
-        Self { path, alloc, trace, unit, at_failure, _observer: observer }
+        Self { path, alloc, unit, at_failure, _observer: observer }
     }
 
     /// If the replay ran out of memory, writes the snapshot of that moment.
-    pub fn write_failure(&self) -> Result<(), Failure> {
-        self.at_failure.try_recv().map_or(Ok(()), |snapshot| self.write(snapshot))
+    pub fn write_failure(&self, places: &[usize]) -> Result<(), Failure> {
+        self.at_failure.try_recv().map_or(Ok(()), |snapshot| self.write(snapshot, places))
     }
 
-    pub fn write(&self, mut snapshot: Snapshot) -> Result<(), Failure> {
-        let allocates = |(_, call): &&(usize, Call)| matches!(call, Call::Alloc { bytes: 1.., .. });
-        let places: Vec<_> = self.trace.calls.iter().filter(allocates).map(|call| call.0).collect();
+    /// `places` are those of the requests for blocks, in order.
+    pub fn write(&self, mut snapshot: Snapshot, places: &[usize]) -> Result<(), Failure> {
         let (made, rest) = places.split_at(self.alloc.stats().allocations as usize);
         attribute(&mut snapshot, self.unit, made, rest.first().copied());
         let is_json = self.path.extension().is_some_and(|end| end.eq_ignore_ascii_case("json"));

@@ -1,13 +1,13 @@
 //! Driving the library's public API with a trace.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::{Duration, Instant};
 
 use graphpool::history::Level;
 use graphpool::snapshot::Snapshot;
 use graphpool::trace::{Call, Trace};
 use graphpool::{
-    Allocator, Buffer, CaptureOptions, Claims, Error, Graph, Pool, PoolOptions, Result, Stats,
+    Allocator, Buffer, Capture, CaptureOptions, Error, Graph, Pool, PoolOptions, Result, Stats,
     Stream,
 };
 
@@ -23,10 +23,18 @@ pub struct Outcome {
     pub snapshot: Option<Snapshot>,
 }
 
-/// Runs `trace`. An error comes with the line that caused it.
-pub fn run(alloc: &Allocator, trace: &Trace) -> Result<Outcome, (usize, Error)> {
+/// Runs `trace`, and adds to `asked` the line of each request for a block, in a rehearsal or not. An error
+/// comes with the line that caused it.
+pub fn run(
+    alloc: &Allocator,
+    trace: &Trace,
+    plan: bool,
+    asked: &mut Vec<usize>,
+) -> Result<Outcome, (usize, Error)> {
     let mut run = Run {
         alloc,
+        plan,
+        asked,
         streams: Vec::new(),
         blocks: vec![None; trace.blocks.len()],
         line: 1,
@@ -48,6 +56,8 @@ type Calls<'a> = &'a [(usize, Call)];
 
 struct Run<'a> {
     alloc: &'a Allocator,
+    plan: bool,
+    asked: &'a mut Vec<usize>,
     streams: Vec<Stream>,
     blocks: Vec<Option<Buffer>>,
     line: usize,
@@ -90,10 +100,15 @@ impl Run<'_> {
         let origin = self.streams[used.first().copied().unwrap_or(0)].clone();
         // Every stack would be this function's.
         let options = CaptureOptions::default().name(format!("line {}", self.line)).stacks(false);
-        let (graph, _) = pool.capture_with(&origin, options, |_| {
+        let (plan, outer) = (self.plan, self.line);
+        let own: HashSet<_> = allocations(calls).map(|(block, _)| block).collect();
+        let body = |capture: &Capture| {
             forks.iter().try_for_each(|fork| fork.wait_for(&origin))?;
             for calls in calls.split_inclusive(|(_, call)| matches!(call, Call::Alloc { .. })) {
-                self.timed(calls)?;
+                match capture.is_rehearsal() {
+                    true => self.rehearse(capture, calls, &own)?,
+                    false => self.timed(calls)?,
+                }
                 for (block, stream) in allocations(calls) {
                     self.blocks[block].iter().try_for_each(|block| {
                         block.view(0..block.len().min(1))?.fill(&self.streams[stream], 0)
@@ -101,30 +116,60 @@ impl Run<'_> {
                 }
             }
             forks.iter().try_for_each(|fork| origin.wait_for(fork))?;
-            let live = allocations(calls).filter_map(|(block, _)| self.blocks[block].as_ref());
-            Ok(live.map(Buffer::address).collect::<Claims>())
-        })?;
+            self.line = outer;
+            let live = allocations(calls)
+                .filter_map(|(block, _)| self.blocks[block].take().map(|buffer| (block, buffer)));
+            // A warm-up's blocks on other streams are not the pool's.
+            let live = live.filter(|(_, buffer)| !capture.is_warm_up() || pool.contains(buffer));
+            Ok(live.collect::<BTreeMap<_, _>>())
+        };
+        let (graph, outputs) = match plan {
+            true => pool.capture_planned(&origin, options, body),
+            false => pool.capture_with(&origin, options, body),
+        }?;
+        outputs.into_iter().for_each(|(block, buffer)| self.blocks[block] = Some(buffer));
         graph.replay(&origin)?;
         origin.synchronize()?;
         Ok(graph)
     }
 
+    /// Makes `calls`, but frees only the capture's `own` blocks: the others will be needed again.
+    fn rehearse(
+        &mut self,
+        capture: &Capture,
+        calls: Calls<'_>,
+        own: &HashSet<usize>,
+    ) -> Result<()> {
+        calls.iter().try_for_each(|&(line, call)| match call {
+            Call::Free { block } if !own.contains(&block) => {
+                capture.release(&mut self.blocks[block]);
+                Ok(())
+            }
+            _ => self.call(line, call),
+        })
+    }
+
     fn timed(&mut self, calls: Calls<'_>) -> Result<()> {
         let start = Instant::now();
-        for &(line, call) in calls {
-            self.line = line;
-            match call {
-                Call::Alloc { block, bytes, stream } => {
-                    let buffer = self.alloc.allocate(bytes, &self.streams[stream])?;
-                    self.outcome.addresses[block] = buffer.address();
-                    self.blocks[block] = Some(buffer);
-                }
-                Call::Free { block } => self.blocks[block] = None,
-                _ => return Err(Error::other("this version cannot replay the line")),
-            }
-        }
+        calls.iter().try_for_each(|&(line, call)| self.call(line, call))?;
         self.outcome.time += start.elapsed();
         self.outcome.calls += calls.len() as u64;
+        Ok(())
+    }
+
+    #[inline]
+    fn call(&mut self, line: usize, call: Call) -> Result<()> {
+        self.line = line;
+        match call {
+            Call::Alloc { block, bytes, stream } => {
+                self.asked.extend((bytes > 0).then_some(line));
+                let buffer = self.alloc.allocate(bytes, &self.streams[stream])?;
+                self.outcome.addresses[block] = buffer.address();
+                self.blocks[block] = Some(buffer);
+            }
+            Call::Free { block } => self.blocks[block] = None,
+            _ => return Err(Error::other("this version cannot replay the line")),
+        }
         Ok(())
     }
 }
@@ -135,4 +180,20 @@ fn allocations(calls: Calls<'_>) -> impl Iterator<Item = (usize, usize)> {
         Call::Alloc { block, stream, .. } => Some((block, stream)),
         _ => None,
     })
+}
+
+/// The most requested bytes that are live at once. A rehearsal has more, as it cannot free earlier blocks.
+pub fn peak_live_bytes(trace: &Trace) -> u64 {
+    let (mut sizes, mut live, mut peak) = (vec![0; trace.blocks.len()], 0, 0);
+    for &(_, call) in &trace.calls {
+        match call {
+            Call::Alloc { block, bytes, .. } => {
+                (sizes[block], live) = (bytes as u64, live + bytes as u64)
+            }
+            Call::Free { block } => live -= sizes[block],
+            _ => {}
+        }
+        peak = live.max(peak);
+    }
+    peak
 }

@@ -28,11 +28,7 @@ pub struct Args {
 pub fn main(args: &Args) -> Result<(), Failure> {
     files::keep_apart("--output", &args.output, "snapshot", &args.snapshot)?;
     // `view -o rank*.pickle` makes one dump the output, and the other the input.
-    if files::looks_like_snapshot(&args.output) {
-        let name = text::path(&args.output);
-        let message = format!("--output would overwrite {name}, which looks like a snapshot");
-        return Err(Failure::BadInput(message));
-    }
+    files::spare_snapshot("--output", &args.output)?;
     let snapshot = args.gpu.read(Input::open(&args.snapshot)?)?;
     let name = text::path(&args.snapshot);
     let _progress = files::progress(format!("drawing {name}"));
