@@ -246,6 +246,37 @@ fn audit(criterion: &mut Criterion) {
     }
 }
 
+/// Planning one graph, by way of an estimate. A trace's first calls are like a real graph, and random lifetimes
+/// are the worst case.
+fn planning(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("plan");
+    group.sampling_mode(SamplingMode::Flat).sample_size(10);
+    let trace = Workload::load("gpt2-train-eager");
+    for blocks in [2000, 50_000] {
+        let real = trace.calls.iter().cycle().scan(0, |made, &call| {
+            *made += usize::from(call.1.is_some());
+            (*made <= blocks).then_some(call)
+        });
+        let mut rng = fastrand::Rng::with_seed(1);
+        let random =
+            (0..blocks).map(|_| (rng.usize(..blocks / 4), Some(rng.usize(1..8) << rng.u8(9..21))));
+        for (name, calls) in [("trace", real.collect::<Vec<_>>()), ("random", random.collect())] {
+            let (alloc, stream) = set_up();
+            let (pool, workload) =
+                (alloc.private_pool(), Workload { calls, blocks: trace.blocks.max(blocks) });
+            let body = |_: &_| {
+                workload.with_buffers(&alloc, &stream, 0..1);
+                Ok(())
+            };
+            let rehearsal =
+                pool.rehearse(&stream, CaptureOptions::default().stacks(false), body).unwrap();
+            group.bench_function(BenchmarkId::new(name, blocks), |bencher| {
+                bencher.iter(|| pool.estimate([&rehearsal]).unwrap())
+            });
+        }
+    }
+}
+
 /// Each restore goes to the other of two checkpoints that have no block in common, which is the most
 /// work that one can do.
 fn checkpoints(criterion: &mut Criterion) {
@@ -280,6 +311,6 @@ criterion_group! {
         .measurement_time(Duration::from_secs(1))
         .sample_size(30)
         .nresamples(2000);
-    targets = one_thread, many_threads, in_a_capture, leak_check, audit, checkpoints
+    targets = one_thread, many_threads, in_a_capture, leak_check, audit, planning, checkpoints
 }
 criterion_main!(benches);

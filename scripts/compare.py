@@ -32,6 +32,16 @@ CHECKPOINT_TARGET = 10
 REPLAY_TARGET = 1000
 # The most that the audit may multiply the time of a capture by.
 AUDIT_TARGET = 1.1
+# The most that a planned pool may settle at: a multiple of its peak live bytes, plus some bytes.
+PLAN_TARGET = (1.02, 4 * MIB)
+# The limit that an eager trace must finish under, as a multiple of its peak live bytes.
+LIMIT_TARGET = 1.04
+# The most milliseconds that planning may take, by the number of blocks.
+PLANNING_TARGET = {2000: 20, 50_000: 2000}
+# The most nanoseconds that each level of history may add to a call.
+HISTORY_TARGET = {"call site": 30, "stacks": 500}
+# The most milliseconds to take and pickle 100,000 events.
+EXPORT_TARGET = 200
 # How far two timings may differ and still count as the same.
 NOISE = 1.2
 
@@ -58,7 +68,8 @@ def build_peers(folder: Path) -> Path:
 
 def time_graphpool(binaries: Path, folder: Path) -> dict[str, float]:
     """The median nanoseconds a call of each benchmark, by its name."""
-    run(binaries / "allocator", "--bench", CRITERION_HOME=str(folder))
+    for program in ("allocator", "history"):
+        run(binaries / program, "--bench", CRITERION_HOME=str(folder))
     times = {}
     for path in folder.glob("**/new/benchmark.json"):
         benchmark = json.loads(path.read_text())
@@ -171,6 +182,46 @@ def report_memory(binaries: Path, misses: list[str]) -> None:
     table(f"MiB | Peak live | {columns}", rows)
 
 
+def report_plans(binaries: Path, ours: dict[str, float], misses: list[str]) -> None:
+    rows = []
+    for peer in csv.DictReader((TRACES / "peers.tsv").read_text().splitlines(), delimiter="\t"):
+        trace, live = TRACES / f"{peer['trace']}.trace", int(peer["peak_live_bytes"])
+        is_eager = peer["captures"] == "0"
+        # A replay that does not fit its limit fails, and so does this script.
+        flag = f"--limit={int(live * LIMIT_TARGET)}" if is_eager else "--plan"
+        result = run(binaries / "graphpool", "replay", trace, "--device=cuda", "--json", flag)
+        size = json.loads(result)["peak_reserved_bytes" if is_eager else "reserved_bytes"]
+        torch = int(peer["torch_expandable_bytes"])
+        ratios = (f"{size / live:.3f}", f"{torch / live:.3f}")
+        rows.append([peer["trace"], f"{live / MIB:,.0f}", f"{size / MIB:,.0f}", *ratios])
+        if not is_eager and size > live * PLAN_TARGET[0] + PLAN_TARGET[1]:
+            misses.append(f"planned memory on {peer['trace']}")
+    table("MiB | Peak live | graphpool | Times peak live | PyTorch expandable, likewise", rows)
+
+    rows = []
+    for blocks, target in PLANNING_TARGET.items():
+        times = [ours[f"plan/{kind}/{blocks}"] / 1e6 for kind in ("trace", "random")]
+        rows.append([f"{blocks:,} blocks", *(f"{time:,.1f}" for time in times)])
+        if max(times) >= target:
+            misses.append(f"planning {blocks:,} blocks")
+    table("ms to plan | GPT-2's training steps | Random sizes and lifetimes", rows)
+
+
+def report_history(ours: dict[str, float], misses: list[str]) -> None:
+    rows = []
+    for level, target in HISTORY_TARGET.items():
+        # The benchmark's times are shared out among its threads' calls.
+        one, eight = (
+            (ours[f"1000 calls/{level}/{n} threads"] - ours[f"1000 calls/off/{n} threads"]) * n
+            for n in (1, 8)
+        )
+        export = ours[f"100000 events/take and pickle/{level}"] / 1e6
+        rows.append([level.capitalize(), *(f"{time:.0f}" for time in (one, eight, export))])
+        if one >= target or export >= EXPORT_TARGET:
+            misses.append(f"history with {level}")
+    table("Level | ns added to a call | Likewise, on 8 threads | ms to export 100,000 events", rows)
+
+
 def print_hardware() -> None:
     gpu = run("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader", "-i", "0")
     cpu = dict(line.split(":", 1) for line in run("lscpu").splitlines() if ":" in line)
@@ -203,6 +254,8 @@ def main() -> int:
         report_audit(ours, misses)
         report_checkpoints(peers, ours, misses)
         report_tree_replay(binaries, misses)
+        report_plans(binaries, ours, misses)
+        report_history(ours, misses)
     print("\nMissed: " + "; ".join(misses) if misses else "\nEvery target is met.")
     return 1 if misses else 0
 

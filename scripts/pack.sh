@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 mkdir -p "$folder"
 
 cargo build --release --features cublas --bin graphpool --examples --test devices \
-    --bench allocator --bench tree_replay --message-format=json-render-diagnostics |
+    --bench allocator --bench history --bench snapshot_files --bench tree_replay --message-format=json-render-diagnostics |
     sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
     while read -r path; do
         name=$(basename "$path")

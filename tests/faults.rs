@@ -6,7 +6,8 @@ use graphpool::{
 
 const MIB: usize = 1 << 20;
 
-/// Growth in chunks, pending frees, a forked capture, replays on two streams, the retry, a trim, and a tree.
+/// Growth in chunks, pending frees, a forked capture, replays on two streams, the retry, a trim, a tree,
+/// a plan and a sleep.
 fn scenario(alloc: &Allocator, [main, side]: &[Stream; 2]) -> Result<()> {
     let (pool, input) = (alloc.private_pool(), alloc.allocate(64, main)?);
     input.fill(main, 7)?;
@@ -41,6 +42,20 @@ fn scenario(alloc: &Allocator, [main, side]: &[Stream; 2]) -> Result<()> {
     }
     assert_eq!(state.read::<u8>(main)?, [7; 64]);
 
+    let (planned, sum) = pool.capture_planned(main, Default::default(), |_| {
+        alloc.allocate(3 * MIB, main)?.view(0..1)?.fill(main, 1)?;
+        let copy = alloc.allocate(64, main)?;
+        copy.copy_from(main, &state).map(|()| copy)
+    })?;
+    planned.replay(main)?;
+    // A sleep that fails may have left a part asleep.
+    let slept = match alloc.sleep() {
+        Err(graphpool::Error::WrongBacking { .. }) => Ok(0),
+        slept => slept,
+    };
+    alloc.wake().and(slept)?;
+    assert_eq!(sum.read::<u8>(main)?, [7; 64]);
+
     main.begin_capture(CaptureMode::Global)?;
     let attached =
         pool.attach(main).and_then(|attachment| attachment.finish(&alloc.allocate(64, main)?));
@@ -67,12 +82,17 @@ fn any_failed_call_leaves_the_allocator_usable_and_leaks_nothing() {
 
             // The attached capture is the scenario's own to end.
             _ = streams[0].end_capture();
+            alloc.wake().unwrap();
             scenario(&alloc, &streams)
                 .unwrap_or_else(|error| panic!("after call {call} failed: {error}"));
             alloc.trim().unwrap();
             let stats = alloc.stats();
             assert_eq!(
-                (stats.live_blocks, stats.pending_bytes, stats.reserved_bytes),
+                (
+                    stats.live_blocks,
+                    stats.pending_bytes,
+                    stats.reserved_bytes + stats.sleeping_bytes
+                ),
                 (0, 0, 0),
                 "call {call}"
             );

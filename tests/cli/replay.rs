@@ -35,6 +35,40 @@ fn every_recorded_trace_replays_with_the_recorded_peak() {
 }
 
 #[test]
+fn a_plan_counts_only_the_real_calls_and_keeps_outputs_out_of_scratch() {
+    // Block 0 is freed by a later capture, which also forks.
+    let trace = "capture 0\nalloc 0 4194304 0\nalloc 1 2097152 0\nalloc 2 2097152 0\nfree 1\nalloc 3 4194304 0\nfree 2\nfree 3\nend\n\
+        capture 0\nalloc 4 8 0\nfree 0\nalloc 5 10485760 0\nfree 5\nend\n\
+        capture 0\nalloc 6 8 0\nalloc 7 8 1\nfree 6\nend\n";
+    let run = replay(
+        trace,
+        "in.trace --device host --plan --json --placements out.csv --snapshot out.json",
+    );
+    let (json, rows) = (run.json(), run.placements());
+    let keys = ["calls", "captures", "peak_live_bytes", "reserved_bytes"];
+    assert_eq!(keys.map(|key| json[key].as_u64().unwrap()), [14, 3, (10 << 20) + 8, 12 << 20]);
+    for (output, scratch) in
+        [4, 7].into_iter().flat_map(|output| [0, 1, 2, 3, 5].map(|other| (output, other)))
+    {
+        assert!(
+            !(rows[scratch][1]..rows[scratch][1] + rows[scratch][2]).contains(&rows[output][1])
+        );
+    }
+    let snapshot = Snapshot::read(run.file("out.json").as_bytes()).unwrap();
+    let blocks = snapshot.segments.iter().flat_map(|segment| &segment.blocks);
+    let live = blocks.filter(|block| block.state == BlockState::Live);
+    assert_eq!(
+        live.map(|block| place(&snapshot, block.stack)).collect::<Vec<_>>(),
+        ["line 18", "line 11"]
+    );
+}
+
+#[test]
+fn two_names_for_one_output_are_refused() {
+    replay("", "in.trace --snapshot out --placements ./out").assert_refused("name the same file");
+}
+
+#[test]
 fn the_result_has_the_promised_keys_and_rows() {
     let trace = "alloc 5 100 0\ncapture 0\nalloc 6 3000000 0\nalloc 7 0 0\nfree 6\nend\nfree 5\n";
     let run = replay(trace, "in.trace --device host --json --placements out.csv");

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use graphpool::history::{HistoryOptions, Level, SnapshotOptions};
 use graphpool::snapshot::{BlockState, Snapshot};
-use graphpool::{Allocator, Buffer, Device, GraphTree, HostOptions};
+use graphpool::{Allocator, Buffer, GraphTree};
 
 use crate::rig::*;
 use crate::story::consistent;
@@ -82,16 +82,12 @@ fn random_program(rig: &Rig, random: &mut fastrand::Rng, meddles: bool) {
 
 suite! {
     fn random_programs_tell_a_consistent_story(rig: &Rig) {
-        for seed in 0..std::env::var("PROPTEST_CASES").map_or(60, |cases| cases.parse().unwrap()) {
-            let host = || Device::host(HostOptions::default().seed(seed));
-            Rig::run(if rig.device.is_host() { host() } else { rig.device.clone() }, |rig| {
-                rig.choose_checks(seed / 4);
-                rig.alloc.set_history(Level::CallSite);
-                random_program(rig, &mut fastrand::Rng::with_seed(seed), seed % 4 > 0);
-                rig.trimmed();
-                snapshot(&rig.alloc);
-            });
-        }
+        rig.for_each_case(60, proptest::num::u64::ANY, |rig, seed| {
+            rig.alloc.set_history(Level::CallSite);
+            random_program(rig, &mut fastrand::Rng::with_seed(seed), seed % 4 > 0);
+            rig.trimmed();
+            snapshot(&rig.alloc);
+        });
     }
 
     fn snapshots_are_consistent_while_threads_allocate(rig: &Rig) {

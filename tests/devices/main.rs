@@ -30,9 +30,12 @@ mod limits;
 mod loans;
 mod model;
 mod outputs;
+mod plan_model;
+mod plans;
 mod profiles;
 mod rig;
 mod sharing;
+mod sleep;
 mod story;
 mod stream_order;
 mod tree_budgets;
@@ -67,7 +70,10 @@ const ON_BOTH: &[&[Test]] = &[
     model::TESTS,
     outputs::TESTS,
     profiles::TESTS,
+    plan_model::TESTS,
+    plans::TESTS,
     sharing::TESTS,
+    sleep::TESTS,
     stream_order::TESTS,
     tree_budgets::TESTS,
     tree_inputs::TESTS,

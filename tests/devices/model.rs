@@ -3,13 +3,9 @@
 //! Each block is filled with a tag, and copied to a witness on the streams that use it. Work runs
 //! late, so bytes that are reused or unmapped too soon show as a wrong witness or a device fault.
 
-use graphpool::{
-    Allocator, Buffer, CaptureOptions, Device, Error, Graph, HostOptions, Pool, Result, Stats,
-    Stream,
-};
+use graphpool::{Allocator, Buffer, CaptureOptions, Error, Graph, Pool, Result, Stats, Stream};
 use proptest::prelude::*;
 use proptest::sample::Index;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::rig::*;
 
@@ -278,16 +274,6 @@ fn rounded(rig: &Rig, bytes: usize) -> u64 {
 
 suite! {
     fn random_programs_keep_their_bytes_and_their_statistics(rig: &Rig) {
-        let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-        let cases = std::env::var("PROPTEST_CASES").map_or(96, |_| config.cases);
-        let run = |(seed, program): (u64, Vec<Step>)| {
-            let host = || Device::host(HostOptions::default().seed(seed));
-            Rig::run(if rig.device.is_host() { host() } else { rig.device.clone() }, |rig| {
-                rig.choose_checks(seed);
-                Model::run(rig, &program);
-            });
-            Ok(())
-        };
-        TestRunner::new(Config { cases, max_shrink_time: 20_000, ..config }).run(&(any::<u64>(), programs()), run).unwrap();
+        rig.for_each_case(96, programs(), |rig, program| Model::run(rig, &program));
     }
 }

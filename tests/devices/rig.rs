@@ -4,8 +4,11 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use graphpool::{
-    Allocator, Buffer, Checks, Device, Error, Kernel, LeakReport, OutOfMemory, Pool, Result, Stream,
+    Allocator, Buffer, Checks, Device, Error, HostOptions, Kernel, LeakReport, OutOfMemory, Pool,
+    Result, Stream,
 };
+use proptest::prelude::{Strategy, any};
+use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
@@ -48,11 +51,25 @@ impl Rig {
         assert_eq!(stats.allocations, stats.frees);
     }
 
-    /// For a random test: the full level for one seed in three, where no check may raise an alarm.
-    pub fn choose_checks(&self, seed: u64) {
-        if seed.is_multiple_of(3) {
-            self.alloc.set_checks(Checks::Full);
-        }
+    /// Runs `body` in a new rig for each of `cases` random values, or as many as `PROPTEST_CASES` says. One
+    /// in three is at the full level, where no check may raise an alarm.
+    pub fn for_each_case<S: Strategy>(&self, cases: u32, values: S, body: impl Fn(&Rig, S::Value)) {
+        let config =
+            Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
+        let cases = std::env::var("PROPTEST_CASES").map_or(cases, |_| config.cases);
+        let run = |(seed, value): (u64, _)| {
+            let host = || Device::host(HostOptions::default().seed(seed));
+            Rig::run(if self.device.is_host() { host() } else { self.device.clone() }, |rig| {
+                if seed.is_multiple_of(3) {
+                    rig.alloc.set_checks(Checks::Full);
+                }
+                body(rig, value);
+            });
+            Ok(())
+        };
+        TestRunner::new(Config { cases, max_shrink_time: 20_000, ..config })
+            .run(&(any::<u64>(), values), run)
+            .unwrap();
     }
 
     pub fn new_stream(&self) -> Stream {

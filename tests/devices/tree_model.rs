@@ -1,10 +1,7 @@
 //! Random programs, run through a tree and uncaptured side by side, on real bytes.
 
-use graphpool::{
-    Buffer, Device, Error, GraphTree, HostOptions, Input, Result, TreeOptions, TreeStats,
-};
+use graphpool::{Buffer, Error, GraphTree, Input, Result, TreeOptions, TreeStats};
 use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed, TestRunner};
 
 use crate::rig::*;
 
@@ -207,25 +204,17 @@ impl Machine<'_> {
 
 suite! {
     fn every_read_gives_the_uncaptured_bytes_or_the_overwritten_error(rig: &Rig) {
-        let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() };
-        let cases = std::env::var("PROPTEST_CASES").map_or(256, |_| config.cases);
         let limits = (prop_oneof![1..6usize, Just(1000)], 0..4usize, prop_oneof![(2200..3200u64).prop_map(|kib| kib << 10), Just(u64::MAX)]);
         let seen = std::cell::RefCell::new([0; 8]);
-        let run = |(seed, (graphs, rerecordings, bytes), program): (u64, (usize, usize, u64), Vec<_>)| {
-            let host = || Device::host(HostOptions::default().seed(seed));
-            Rig::run(if rig.device.is_host() { host() } else { rig.device.clone() }, |rig| {
-                rig.choose_checks(seed);
-                let options = TreeOptions::default().max_graphs(graphs).max_rerecordings(rerecordings).max_bytes(bytes);
-                let s = Machine::run(rig, &program, options);
-                let counts = [
-                    s.replays, s.restores, s.rerecorded_for_input, s.rerecorded_for_output,
-                    s.evicted_for_graphs, s.evicted_for_bytes, s.dropped_for_input, s.uncaptured_for_write,
-                ];
-                seen.borrow_mut().iter_mut().zip(counts).for_each(|(seen, count)| *seen += count);
-            });
-            Ok(())
-        };
-        TestRunner::new(Config { cases, max_shrink_time: 20_000, ..config }).run(&(any::<u64>(), limits, programs()), run).unwrap();
+        rig.for_each_case(256, (limits, programs()), |rig, ((graphs, rerecordings, bytes), program)| {
+            let options = TreeOptions::default().max_graphs(graphs).max_rerecordings(rerecordings).max_bytes(bytes);
+            let s = Machine::run(rig, &program, options);
+            let counts = [
+                s.replays, s.restores, s.rerecorded_for_input, s.rerecorded_for_output,
+                s.evicted_for_graphs, s.evicted_for_bytes, s.dropped_for_input, s.uncaptured_for_write,
+            ];
+            seen.borrow_mut().iter_mut().zip(counts).for_each(|(seen, count)| *seen += count);
+        });
         assert!(!seen.borrow().contains(&0), "the programs missed some behaviour: {seen:?}");
     }
 }

@@ -1,0 +1,163 @@
+//! Sleep and wake.
+
+use graphpool::{Allocator, Buffer, CaptureOptions, Checks, Error, GraphTree, OnSleep, Result};
+
+use crate::rig::*;
+
+#[track_caller]
+fn assert_asleep<T: std::fmt::Debug>(result: Result<T>) {
+    assert!(matches!(result, Err(Error::Asleep { .. })), "{result:?}");
+}
+
+#[track_caller]
+fn assert_discarded<T: std::fmt::Debug>(result: Result<T>) {
+    assert!(matches!(result, Err(Error::Discarded { .. })), "{result:?}");
+}
+
+fn noise(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(1).fill(&mut bytes);
+    bytes
+}
+
+suite! {
+    /// User scenario 22.
+    fn a_graph_replays_the_same_after_its_allocator_has_slept(rig: &Rig) {
+        for checks in [Checks::Audit, Checks::Full] {
+            rig.alloc.set_checks(checks);
+            let [kept, discarded] = [35 * MIB + 5, 64 * MIB].map(|len| rig.buffer(len));
+            kept.write(&rig.stream, &noise(kept.len())).unwrap();
+            discarded.set_on_sleep(OnSleep::Discard);
+            let (graph, output) = rig.pool.capture(&rig.stream, |_| {
+                let staged = discarded.view(0..kept.len())?;
+                staged.copy_from(&rig.stream, &kept).map(|()| rig.copy_on(&rig.stream, &staged))
+            }).unwrap();
+            graph.replay(&rig.stream).unwrap();
+            let (expected, reserved) = (output.read::<u8>(&rig.stream).unwrap(), rig.trimmed() as u64);
+
+            let before = rig.device.free_bytes().unwrap();
+            assert_eq!(rig.alloc.sleep().unwrap(), reserved);
+            assert_eq!(rig.device.free_bytes().unwrap() - before, reserved);
+            assert_eq!((rig.trimmed(), rig.alloc.stats().sleeping_bytes, rig.alloc.sleep().unwrap()), (0, reserved, 0));
+            assert_asleep(graph.replay(&rig.stream));
+            assert_asleep(kept.read::<u8>(&rig.stream));
+            assert_asleep(rig.alloc.allocate(1, &rig.new_stream()));
+            assert_asleep(rig.pool.capture(&rig.stream, |_| Ok(())));
+            rig.alloc.verify().unwrap();
+
+            rig.alloc.wake().unwrap();
+            assert_eq!((rig.reserved() as u64, rig.alloc.stats().sleeping_bytes), (reserved, 0));
+            assert!(kept.read::<u8>(&rig.stream).unwrap() == expected && output.read::<u8>(&rig.stream).unwrap() == expected);
+            assert_discarded(discarded.read::<u8>(&rig.stream));
+            output.fill(&rig.stream, 0).unwrap();
+            graph.replay(&rig.stream).unwrap();
+            assert!(output.read::<u8>(&rig.stream).unwrap() == expected);
+        }
+    }
+
+    fn a_discarded_block_is_an_error_until_it_is_written(rig: &Rig) {
+        let [whole, part, declared] = [(); 3].map(|()| rig.filled(KIB, 1));
+        let (first, output) = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(KIB, 2))).unwrap();
+        let (second, copy) = rig.pool.capture(&rig.stream, |_| Ok(rig.copy_on(&rig.stream, &output))).unwrap();
+        first.replay(&rig.stream).unwrap();
+        [&whole, &part, &declared, &output].iter().for_each(|block| block.set_on_sleep(OnSleep::Discard));
+        rig.alloc.sleep().and_then(|_| rig.alloc.wake()).unwrap();
+
+        assert_discarded(whole.copy_from(&rig.stream, &part));
+        whole.fill(&rig.stream, 3).unwrap();
+        assert_holds(&whole, &rig.stream, 3);
+        part.view(0..8).unwrap().fill(&rig.stream, 3).unwrap();
+        assert_discarded(part.address_on(&rig.stream));
+        declared.mark_written();
+        declared.address_on(&rig.stream).unwrap();
+        assert_discarded(output.read::<u8>(&rig.stream));
+        assert_discarded(second.replay(&rig.stream));
+        first.replay(&rig.stream).and_then(|()| second.replay(&rig.stream)).unwrap();
+        assert_holds(&copy, &rig.stream, 2);
+
+        let address = part.address();
+        drop(part);
+        assert_eq!(rig.buffer(KIB).address_on(&rig.stream).unwrap(), address, "the next block there is not marked");
+    }
+
+    fn sleep_waits_for_a_graph_that_only_pins_the_pool(rig: &Rig) {
+        let (other, elsewhere, ones) = (Allocator::new(&rig.device), rig.new_stream(), rig.filled(1, 1));
+        let total = rig.filled(4 * MIB, 0);
+        let (graph, ()) = other.private_pool().capture(&rig.stream, |_| {
+            rig.stall(&rig.stream);
+            rig.mix(&total, 1, &ones)
+        }).unwrap();
+        rig.stream.synchronize().unwrap();
+        graph.replay(&elsewhere).unwrap();
+        rig.alloc.sleep().unwrap();
+        assert_asleep(graph.replay(&elsewhere));
+        rig.alloc.wake().unwrap();
+        assert_holds(&total, &rig.stream, 1);
+    }
+
+    fn one_pool_sleeps_while_the_others_work(rig: &Rig) {
+        let options = CaptureOptions::default().transient(true);
+        let (graph, output) = rig.pool.capture_with(&rig.stream, options, |_| Ok(rig.filled(8 * MIB, 7))).unwrap();
+        rig.stall(&rig.stream);
+        graph.replay(&rig.stream).unwrap();
+        assert_eq!((rig.pool.sleep().unwrap(), rig.pool.is_asleep()), (8 * MIB as u64, true));
+        let (awake, theirs) = rig.alloc.private_pool().capture(&rig.stream, |_| Ok(rig.filled(KIB, 1))).unwrap();
+        awake.replay(&rig.stream).unwrap();
+        assert_holds(&rig.copy_on(&rig.stream, &theirs), &rig.stream, 1);
+        rig.pool.wake().and_then(|()| rig.pool.wake()).unwrap();
+        assert_holds(&output, &rig.stream, 7);
+    }
+
+    fn a_wake_that_runs_out_of_memory_can_be_tried_again(rig: &Rig) {
+        let (graph, output) = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(40 * MIB, 7))).unwrap();
+        graph.replay(&rig.stream).unwrap();
+        rig.pool.sleep().unwrap();
+        rig.alloc.set_limit(Some(64 * MIB as u64));
+        let squatter = rig.buffer(32 * MIB);
+        let report = out_of_memory(rig.pool.wake());
+        assert_eq!((report.request, report.sleeping, rig.pool.stats().reserved_bytes), (40 * MIB as u64, 40 * MIB as u64, 0));
+        assert_asleep(output.read::<u8>(&rig.stream));
+        drop(squatter);
+        rig.pool.wake().unwrap();
+        assert_holds(&output, &rig.stream, 7);
+    }
+
+    fn what_is_dropped_asleep_is_gone_for_good(rig: &Rig) {
+        rig.alloc.set_checks(Checks::Full);
+        let (kept, dropped, pool) = (rig.filled(KIB, 7), rig.filled(8 * MIB, 1), rig.alloc.private_pool());
+        let captured = pool.capture(&rig.stream, |_| Ok(rig.copy_on(&rig.stream, &dropped))).unwrap();
+        rig.alloc.sleep().unwrap();
+        drop((dropped, captured, pool));
+        rig.alloc.wake().unwrap();
+        assert_eq!((rig.trimmed(), rig.alloc.stats().sleeping_bytes), (2 * MIB, 0));
+        assert_holds(&kept, &rig.stream, 7);
+
+        let never_woken = Allocator::new(&rig.device);
+        let _block = never_woken.allocate(KIB, &rig.stream).unwrap();
+        never_woken.sleep().unwrap();
+    }
+
+    fn a_pool_cannot_sleep_in_its_own_capture(rig: &Rig) {
+        let outside = rig.filled(KIB, 7);
+        rig.pool.capture(&rig.stream, |_| {
+            assert!(matches!(rig.pool.sleep(), Err(Error::PoolBusy { .. })));
+            assert!(matches!(rig.alloc.sleep(), Err(Error::PoolBusy { .. })));
+            Ok(rig.copy_on(&rig.stream, &outside))
+        }).unwrap();
+        assert_holds(&rig.copy_on(&rig.stream, &outside), &rig.stream, 7);
+    }
+
+    fn a_tree_can_sleep_in_the_middle_of_a_step(rig: &Rig) {
+        let mut tree = GraphTree::new(&rig.alloc);
+        let copy = |x: Vec<Buffer>| Ok(vec![rig.copy_on(&rig.stream, &x[0])]);
+        for byte in 0..4 {
+            tree.step();
+            let hidden = tree.run("a", &rig.stream, [rig.filled(KIB, byte)], copy).unwrap();
+            tree.sleep().unwrap();
+            assert_asleep(tree.run("b", &rig.stream, &hidden, copy));
+            tree.wake().unwrap();
+            assert_holds(&tree.run("b", &rig.stream, &hidden, copy).unwrap()[0], &rig.stream, byte);
+        }
+        assert_eq!(tree.stats().replays, 4);
+    }
+}
