@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use candle_core::{Device, Result};
-use graphpool::{Buffer, CaptureOptions, Pool, Stream};
+use graphpool::{Buffer, Capture, CaptureOptions, Claims, Outputs, Pool, Rehearsal, Stream};
 
 use crate::bridge::{Bridge, explained, theirs};
 use crate::{Output, Tensors};
@@ -28,6 +28,13 @@ pub struct Graph {
     stream: Stream,
 }
 
+/// Outputs that have been accounted for already.
+struct Claimed<T>(T);
+
+impl<T> Outputs for Claimed<T> {
+    fn claim(&self, _: &mut Claims) {}
+}
+
 impl Graphs {
     /// Fails unless the tensors of `device` come from graphpool.
     pub fn new(device: &Device) -> Result<Self> {
@@ -46,7 +53,7 @@ impl Graphs {
         })
     }
 
-    /// Runs `body` once for real, so that candle loads its kernels and grows its caches, and then captures it.
+    /// [Rehearses](Self::rehearse) `body`, which runs it twice for real, and then captures it with a plan.
     ///
     /// Each replay does just what `body` did then: on the same tensors, with the same host values. A tensor
     /// that `body` makes, and neither returns nor drops, fails the capture.
@@ -55,35 +62,73 @@ impl Graphs {
         name: impl Into<String>,
         mut body: impl FnMut() -> Result<T>,
     ) -> Result<(Graph, T::Checked)> {
-        // Not with our workspace, which a replay on another thread may be using.
-        explained(&mut body).map_err(theirs)?;
-        self.capture_warm(name, body)
+        self.capture_rehearsed(&self.rehearse(name, &mut body)?, body)
     }
 
-    /// Like [`capture`](Self::capture) with no first run, for code that has run with these shapes before.
+    /// Runs `body` outside the pool, so that candle loads its kernels and grows its caches there. Then runs it
+    /// as [`Pool::rehearse`] does, for a capture or an [estimate](Pool::estimate).
+    pub fn rehearse<T: Tensors>(
+        &self,
+        name: impl Into<String>,
+        mut body: impl FnMut() -> Result<T>,
+    ) -> Result<Rehearsal> {
+        // Not with our workspace, which a replay on another thread may be using.
+        explained(&mut body).map_err(theirs)?;
+        let options = self.options.clone().name(name);
+        self.pool
+            .rehearse(&self.bridge.stream, options, |capture| self.run(capture, &mut body))
+            .map_err(theirs)
+    }
+
+    /// Captures `body` as [`Pool::capture_rehearsed`] does.
+    pub fn capture_rehearsed<T: Tensors>(
+        &self,
+        rehearsal: &Rehearsal,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<(Graph, T::Checked)> {
+        self.finish(
+            self.pool.capture_rehearsed(&self.bridge.stream, rehearsal, |capture| {
+                self.run(capture, body)
+            }),
+        )
+    }
+
+    /// Captures `body` with no plan, and so without running it. It should have run with these shapes before.
     pub fn capture_warm<T: Tensors>(
         &self,
         name: impl Into<String>,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<(Graph, T::Checked)> {
-        let (Self { pool, bridge, .. }, mut checked) = (self, None);
-        let captured =
-            pool.capture_with(&bridge.stream, self.options.clone().name(name), |capture| {
-                capture.keep(bridge.device.clone());
-                let mut check = |tensor| {
-                    let output = Output::of(&tensor, bridge)?;
-                    // A result may also be a tensor from outside, which is not for the pool to account for.
-                    capture.claim(&Some(&output).filter(|output| pool.contains(&output.buffer)));
-                    Ok(output)
-                };
-                checked = Some(bridge.with_workspace(&self.workspace, || body()?.map(&mut check))?);
-                Ok(())
-            });
-        let graph = Graph { graph: captured.map_err(theirs)?.0, stream: bridge.stream.clone() };
-        Ok((graph, checked.expect("the closure has run")))
+        let options = self.options.clone().name(name);
+        self.finish(
+            self.pool.capture_with(&self.bridge.stream, options, |capture| self.run(capture, body)),
+        )
     }
 
-    /// The pool, for its statistics.
+    fn run<T: Tensors>(
+        &self,
+        capture: &Capture,
+        body: impl FnOnce() -> Result<T>,
+    ) -> graphpool::Result<Claimed<T::Checked>> {
+        capture.keep(self.bridge.device.clone());
+        let mut check = |tensor| {
+            let output = Output::of(&tensor, &self.bridge)?;
+            // A result may also be a tensor from outside, which is not for the pool to account for.
+            capture.claim(&Some(&output).filter(|output| self.pool.contains(&output.buffer)));
+            Ok(output)
+        };
+        self.bridge.with_workspace(&self.workspace, || body()?.map(&mut check)).map(Claimed)
+    }
+
+    fn finish<T>(
+        &self,
+        captured: graphpool::Result<(graphpool::Graph, Claimed<T>)>,
+    ) -> Result<(Graph, T)> {
+        let (graph, Claimed(outputs)) = captured.map_err(theirs)?;
+        Ok((Graph { graph, stream: self.bridge.stream.clone() }, outputs))
+    }
+
+    /// The pool, for its statistics, estimates and sleep.
     pub fn pool(&self) -> &Pool {
         &self.pool
     }

@@ -19,6 +19,7 @@ macro_rules! tests {
 fn main() {
     let plain = tests![
         generation_equals_the_uncaptured_run,
+        plans_are_followed_estimated_and_survive_sleep,
         later_tensors_survive_replays,
         a_stashed_tensor_is_reported_at_its_line,
         outputs_are_checked_lent_and_copied,
@@ -110,6 +111,40 @@ fn generation_equals_the_uncaptured_run(device: &Device, _: &Allocator) -> Resul
             "{}",
             graph.name()
         );
+    }
+    Ok(())
+}
+
+fn plans_are_followed_estimated_and_survive_sleep(
+    device: &Device,
+    alloc: &Allocator,
+) -> Result<()> {
+    let (model, graphs) = (small(Precision::Dense(DType::BF16), device)?, Graphs::new(device)?);
+    let states =
+        [8, 256, 64].map(|batch| model.new_state(batch)).into_iter().collect::<Result<Vec<_>>>()?;
+    let rehearsals = states
+        .iter()
+        .map(|state| graphs.rehearse("step", || model.step(state)))
+        .collect::<Result<Vec<_>>>()?;
+    let estimate = graphs.pool().estimate(&rehearsals).unwrap();
+    let capture = |(state, rehearsal)| graphs.capture_rehearsed(rehearsal, || model.step(state));
+    let captured = states.iter().zip(&rehearsals).map(capture).collect::<Result<Vec<_>>>()?;
+    let stats = graphs.pool().stats();
+    assert_eq!(
+        (stats.reserved_bytes, stats.planned_captures, stats.strays),
+        (estimate.reserved_bytes, 3, 0)
+    );
+
+    for (state, (graph, logits)) in states.iter().zip(&captured) {
+        let replay = || graph.replay().and_then(|()| logits.lend());
+        let expected = decode(&model, state, 2, || model.step(state))?;
+        alloc.sleep().unwrap();
+        assert!(
+            alloc.stats().reserved_bytes == 0
+                && matches!(cause(&replay().unwrap_err()), Some(Error::Asleep { .. }))
+        );
+        alloc.wake().unwrap();
+        assert!(decode(&model, state, 2, replay)? == expected);
     }
     Ok(())
 }
