@@ -35,13 +35,13 @@ pub(crate) enum Operation {
     Other,
 }
 
-/// Eight bytes of a node that could be a device address.
+/// Eight bytes of a node that could be a device address. A graph has many, so this is kept small.
 #[derive(Clone, Copy)]
 pub(crate) struct Word {
     pub value: u64,
-    pub node: usize,
+    node: u32,
     /// For a kernel whose layout is known.
-    pub parameter: Option<u16>,
+    pub parameter: Option<u8>,
     /// It is a whole operand. Inside a struct it may as well be padding, or a field that is not in use.
     pub certain: bool,
 }
@@ -62,6 +62,12 @@ pub(crate) enum Residence {
     Unknown,
 }
 
+impl Word {
+    pub(crate) fn node(&self) -> usize {
+        self.node as usize
+    }
+}
+
 impl Contents {
     /// Adds an address that the latest node is sure to use.
     pub(super) fn add_operand(&mut self, value: u64) {
@@ -72,7 +78,11 @@ impl Contents {
     pub(super) fn add_parameter(&mut self, index: Option<usize>, bytes: &[u8]) {
         let certain = index.is_some() && bytes.len() == size_of::<u64>();
         for &word in bytes.as_chunks().0 {
-            self.add_word(u64::from_ne_bytes(word), index.map(|index| index as u16), certain);
+            self.add_word(
+                u64::from_ne_bytes(word),
+                index.and_then(|index| index.try_into().ok()),
+                certain,
+            );
         }
     }
 
@@ -84,9 +94,9 @@ impl Contents {
         self.checks.push((self.nodes.len(), check));
     }
 
-    fn add_word(&mut self, value: u64, parameter: Option<u16>, certain: bool) {
+    fn add_word(&mut self, value: u64, parameter: Option<u8>, certain: bool) {
         if ADDRESSES.contains(&value) {
-            self.words.push(Word { value, node: self.nodes.len() - 1, parameter, certain });
+            self.words.push(Word { value, node: self.nodes.len() as u32 - 1, parameter, certain });
         }
     }
 }

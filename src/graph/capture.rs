@@ -97,8 +97,9 @@ impl Capture {
         self.recorder.claim(&Claims::of(outputs));
     }
 
-    /// Has the graph own `owner`, for what the audit cannot see: a buffer that is reached through a pointer
-    /// in device memory, a kernel's module, a communicator.
+    /// Has the graph own `owner`, for what the audit cannot see, such as a kernel's module or a communicator.
+    /// For a buffer that is reached through a pointer in device memory, [`Buffer::address_on`] is better: that
+    /// pins it, which a sleep knows about.
     ///
     /// Once the graph has gone and its last replay has finished, the next [`trim`](crate::Allocator::trim) of
     /// any allocator on the device drops it, if nothing has before.
@@ -243,6 +244,7 @@ impl Pool {
         let outputs = body(&capture)?;
         capture.recorder.seal()?;
         capture.claim(&outputs);
+        capture.recorder.excuse_forks();
         capture.check()?;
         let script = capture.recorder.end_log();
         capture.recorder.finish_warm_up(options.transient == Some(true));

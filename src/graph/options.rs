@@ -9,6 +9,7 @@ pub struct CaptureOptions {
     pub(super) name: Option<String>,
     pub(super) stacks: bool,
     pub(super) lenient: bool,
+    pub(super) dry_rehearsal: bool,
     /// `None` leaves it to whoever captures.
     pub(super) transient: Option<bool>,
     pub(super) mode: CaptureMode,
@@ -20,6 +21,7 @@ impl Default for CaptureOptions {
             name: None,
             stacks: true,
             lenient: false,
+            dry_rehearsal: false,
             transient: None,
             mode: CaptureMode::default(),
         }
@@ -50,6 +52,12 @@ impl CaptureOptions {
     /// logged, and a replay checks only the earlier outputs that were given to `address_on`.
     pub fn lenient(self, lenient: bool) -> Self {
         Self { lenient, ..self }
+    }
+
+    /// Whether a [rehearsal](crate::Pool::rehearse) is only a capture that is thrown away, and so runs nothing.
+    /// This is for code that has been warmed up already, or whose inputs are not yet written.
+    pub fn dry_rehearsal(self, dry_rehearsal: bool) -> Self {
+        Self { dry_rehearsal, ..self }
     }
 
     /// The driver's capture mode; thread-local by default. An attached capture has its own already.

@@ -60,6 +60,10 @@ impl Pool {
     ) -> Result<Rehearsal> {
         self.allocator().device().check_stream(stream)?;
         stream.check_capturable()?;
+        if options.dry_rehearsal {
+            let script = self.rehearse_captured(stream, &options, body)?;
+            return self.trim().map(|_| Rehearsal { script, options });
+        }
         let (outputs, script) = self.run_warm_up(stream, &options, true, &mut body)?;
         drop(outputs);
         let script = match script {
@@ -126,7 +130,7 @@ impl Pool {
                 rehearsal.holds_outputs(),
             )
         };
-        self.project(rehearsals.into_iter().map(prospect))
+        self.project(&rehearsals.into_iter().map(prospect).collect::<Vec<_>>())
     }
 }
 

@@ -10,7 +10,7 @@ const CLOSE: u64 = 1024;
 
 /// No further order is tried once the searches have taken this many steps for each block. Steps are counted,
 /// and not time, so that the same blocks always get the same plan.
-const PATIENCE: u64 = 640;
+const PATIENCE: u64 = 480;
 
 /// What every order starts from.
 #[derive(Clone)]

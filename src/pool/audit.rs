@@ -62,7 +62,7 @@ impl Recorder {
             };
             let parameter = word.parameter.map(usize::from);
             findings
-                .push(Finding { parameter, ..finding(severity, problem, word.node, word.value) });
+                .push(Finding { parameter, ..finding(severity, problem, word.node(), word.value) });
         }
         let owned_host = self.with(|recording| {
             recording.audited = contents.unread == 0;
@@ -198,13 +198,13 @@ impl Lane {
     /// Takes out the words that point at what the open capture is known to use.
     fn pass_over_own(&mut self, words: &mut Vec<Word>) {
         let Some(recording) = self.recording_mut() else { return };
-        for (id, output) in std::mem::take(&mut recording.freed_outputs) {
+        for (id, output) in &recording.freed_outputs {
             let inside = within(words, &output.span);
             if words[inside]
                 .iter()
                 .any(|word| word.certain && !recording.writes.contains(&word.value))
             {
-                recording.inputs.insert(id, output);
+                recording.inputs.insert(*id, output.clone());
             }
         }
         words.retain(|word| !recording.footprint.contains(&word.value));

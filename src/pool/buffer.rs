@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use super::allocate::Taken;
-use super::block::{BlockId, BlockRef};
+use super::block::{BlockId, BlockRef, Slot};
+use super::core::Core;
 use super::free::disown;
 use super::guards::{OriginId, note_origin};
-use super::lane::LaneRef;
+use super::lane::{Lane, LaneRef};
 use crate::device::Transfer;
 use crate::{Error, Result, Stream};
 
@@ -143,23 +145,26 @@ impl Buffer {
 
     /// Queues setting every byte to `byte`. This can be captured.
     pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
-        self.span_on(stream)?.map_or(Ok(()), |span| Ok(stream.fill(span, byte)?))
+        self.awake(|| self.span_on(stream)?.map_or(Ok(()), |span| Ok(stream.fill(span, byte)?)))
     }
 
     /// Queues a copy from `source`, which must be as long. This can be captured.
     pub fn copy_from(&self, stream: &Stream, source: &Buffer) -> Result<()> {
         self.check_len(source.len)?;
-        let from = source.address_on(stream)?;
-        self.span_on(stream)?
-            .map_or(Ok(()), |span| Ok(stream.copy(&[Transfer { to: span, from }])?))
+        self.awake(|| {
+            let from = source.address_on(stream)?;
+            self.span_on(stream)?
+                .map_or(Ok(()), |span| Ok(stream.copy(&[Transfer { to: span, from }])?))
+        })
     }
 
     /// Waits for `stream`, and copies in `values`, which must be as long. This cannot be captured.
     pub fn write<T: Pod>(&self, stream: &Stream, values: &[T]) -> Result<()> {
         self.check_len(size_of_val(values))?;
         stream.refuse_capture("write from host memory")?;
-        self.span_on(stream)?
-            .map_or(Ok(()), |span| Ok(stream.upload(span.start, bytemuck::cast_slice(values))?))
+        let upload =
+            |span: Range<u64>| Ok(stream.upload(span.start, bytemuck::cast_slice(values))?);
+        self.awake(|| self.span_on(stream)?.map_or(Ok(()), upload))
     }
 
     /// Waits for `stream`, and copies out the contents. This cannot be captured.
@@ -170,14 +175,22 @@ impl Buffer {
         self.check_len(count * size_of::<T>())?;
         stream.refuse_capture("read into host memory")?;
         let mut values = bytemuck::zeroed_vec(count);
-        let address = self.address_on(stream)?;
-        if !self.is_empty() {
-            stream.download(bytemuck::cast_slice_mut(&mut values), address)?;
-        }
-        self.block
-            .and_then(|block| Some(block.lane.lock()?.core.clone()))
-            .map_or(Ok(()), |core| core.guards.poll())?;
-        Ok(values)
+        self.awake(|| match self.address_on(stream)? {
+            _ if self.is_empty() => Ok(()),
+            address => Ok(stream.download(bytemuck::cast_slice_mut(&mut values), address)?),
+        })?;
+        self.core().map_or(Ok(()), |core| core.guards.poll()).map(|()| values)
+    }
+
+    fn core(&self) -> Option<Arc<Core>> {
+        Some(self.block?.lane.lock()?.core.clone())
+    }
+
+    /// Keeps any sleep from beginning between the check and the work in `body`.
+    fn awake(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        let core = self.core();
+        let _no_new_sleep = core.as_ref().map(|core| core.routes.awake.read());
+        body()
     }
 
     /// What a write on `stream` is to cover, unless that is nothing.
@@ -255,12 +268,11 @@ impl WeakBuffer {
         })
     }
 
-    /// For a block that is known to exist.
-    pub(super) fn of(block: BlockRef) -> Option<Self> {
-        let lane = block.lane.lock()?;
-        let (id, found) = (lane.blocks.id(block.slot), &lane.blocks[block.slot]);
-        Some(Self {
-            block: Some((block.lane, id)),
+    /// `None` unless the block at `slot` has an owner.
+    pub(super) fn of(lane: &Lane, slot: Slot) -> Option<Self> {
+        let (block, found) = (Some((lane.this, lane.blocks.id(slot))), &lane.blocks[slot]);
+        (found.owners > 0).then_some(Self {
+            block,
             address: found.address,
             len: found.requested as usize,
         })

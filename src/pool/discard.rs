@@ -1,13 +1,15 @@
 //! Which blocks keep their contents through a sleep, and which have lost them.
 
+use std::panic::Location;
 use std::sync::atomic::Ordering;
 
 use ahash::AHashMap;
 use rangemap::RangeSet;
 
-use super::Buffer;
-use super::block::{BlockId, Slot};
+use super::block::{Block, BlockId, Slot};
 use super::lane::Lane;
+use super::overwrites::Provenance;
+use super::{Buffer, Pool};
 use crate::device::CaptureStatus;
 use crate::{Error, Result, Stream};
 
@@ -29,6 +31,8 @@ pub(super) struct Marks(AHashMap<Slot, Mark>);
 #[derive(Default)]
 struct Mark {
     serial: u64,
+    bytes: u64,
+    site: Option<&'static Location<'static>>,
     on_sleep: OnSleep,
     /// If its contents have been lost, how many runs its pool had had by then.
     lost_after: Option<u64>,
@@ -52,13 +56,21 @@ impl Buffer {
         if let Some(block) = self.block
             && let Some(mut lane) = block.lane.lock()
         {
-            let serial = lane.blocks[block.slot].serial;
+            let Block { serial, requested: bytes, site, .. } = lane.blocks[block.slot];
             let mark = lane.marks.0.entry(block.slot).or_default();
             if mark.serial != serial {
-                *mark = Mark { serial, ..Mark::default() };
+                *mark = Mark { serial, bytes, site: Some(site), ..Mark::default() };
             }
             change(mark);
         }
+    }
+}
+
+impl Pool {
+    /// Whether any block of its allocator has ever been discarded.
+    #[inline]
+    pub(crate) fn may_have_discards(&self) -> bool {
+        self.allocator().core().discards.load(Ordering::Relaxed)
     }
 }
 
@@ -72,14 +84,22 @@ impl Lane {
         let keeps = |slot| {
             self.mark(self.blocks.id(slot)).is_none_or(|mark| mark.on_sleep == OnSleep::Keep)
         };
-        self.blocks.all().filter(|&(slot, _)| keeps(slot)).map(|(_, block)| block.span()).collect()
+        let (kept, lost): (Vec<_>, Vec<_>) = self.blocks.all().partition(|&(slot, _)| keeps(slot));
+        let records = self.graphs.iter().flat_map(|graphs| graphs.surviving());
+        let mut spans: RangeSet<_> =
+            records.flat_map(|record| record.reads.iter().cloned()).collect();
+        lost.into_iter().for_each(|(_, block)| spans.remove(block.span()));
+        spans.extend(kept.into_iter().map(|(_, block)| block.span()));
+        spans
     }
 
     /// Notes that all but those are about to be lost.
     pub(super) fn discard(&mut self) {
         let runs = self.graphs.as_ref().map_or(0, |graphs| graphs.overwrites.runs());
         for (&slot, mark) in &mut self.marks.0 {
-            if mark.on_sleep == OnSleep::Discard && mark.serial == self.blocks[slot].serial {
+            if mark.on_sleep == OnSleep::Discard
+                && self.blocks.at(slot).is_some_and(|block| block.serial == mark.serial)
+            {
                 mark.lost_after = Some(runs);
                 self.blocks[slot].disarm();
                 self.core.discards.store(true, Ordering::Relaxed);
@@ -87,17 +107,18 @@ impl Lane {
         }
     }
 
-    /// Fails if the block `id` has been discarded, and not written since.
+    /// Fails if the block `id` has been discarded, and not written since. If it may have gone, give it as `output`.
     #[inline]
-    pub(super) fn refuse_discarded(&self, id: BlockId) -> Result<()> {
-        let Some(lost_after) = self.mark(id).and_then(|mark| mark.lost_after) else {
+    pub(super) fn refuse_discarded(&self, id: BlockId, output: Option<&Provenance>) -> Result<()> {
+        let Some(Mark { lost_after: Some(run), bytes, site: Some(site), .. }) = self.mark(id)
+        else {
             return Ok(());
         };
-        let block = &self.blocks[id.slot];
-        if block.run == 0 && block.writer().is_some_and(|writer| writer.latest() > lost_after) {
+        let output = output.cloned().or_else(|| self.blocks[id.slot].provenance());
+        if output.is_some_and(|output| output.is_rewritten_after(*run)) {
             return Ok(());
         }
-        Err(Error::Discarded { bytes: block.requested, site: block.site })
+        Err(Error::Discarded { bytes: *bytes, site })
     }
 
     /// Fails unless work on `stream` can have the block at `slot`. If that only writes, `written` says how much.
@@ -110,7 +131,7 @@ impl Lane {
     ) -> Result<()> {
         self.refuse_asleep()?;
         let id = self.blocks.id(slot);
-        let Err(discarded) = self.refuse_discarded(id) else { return Ok(()) };
+        let Err(discarded) = self.refuse_discarded(id, None) else { return Ok(()) };
         match written {
             // A capture runs nothing.
             _ if stream.status()? != CaptureStatus::None => {}

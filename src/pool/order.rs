@@ -46,18 +46,15 @@ impl Replayer {
         inputs: Inputs,
         pins: &[(BlockRef, Reason)],
     ) -> Self {
-        let is_private = |lane: LaneRef| lane.lock().is_some_and(|lane| lane.graphs.is_some());
-        // A replay must not be refused over a word that may be padding.
-        let used =
-            pins.iter().filter(|(_, reason)| *reason == Reason::Used).map(|&(block, _)| block);
-        let foreign_inputs = used.filter(|pin| is_private(pin.lane)).collect();
-        let pins: Vec<_> = pins.iter().map(|&(block, _)| block).collect();
-        let owned =
-            pins.iter().copied().filter_map(WeakBuffer::of).filter(WeakBuffer::is_alive).collect();
-        let poisoned = pins
-            .iter()
-            .filter_map(|pin| pin.lane.lock()?.blocks[pin.slot].poisoned().cloned())
-            .collect();
+        let (mut foreign_inputs, mut poisoned, mut owned) = (Vec::new(), Vec::new(), Vec::new());
+        for &(pin, reason) in pins {
+            let Some(lane) = pin.lane.lock() else { continue };
+            // A replay must not be refused over a word that may be padding.
+            foreign_inputs.extend((reason == Reason::Used && lane.graphs.is_some()).then_some(pin));
+            poisoned.extend(lane.blocks[pin.slot].poisoned().cloned());
+            owned.extend(WeakBuffer::of(&lane, pin.slot));
+        }
+        let pins = pins.iter().map(|&(pin, _)| pin).collect();
         Self {
             raw,
             writer,
@@ -85,7 +82,7 @@ impl Replayer {
         stream.refuse_capture("replay a graph")?;
         let core = self.pool.allocator().core();
         core.guards.poll()?;
-        let _no_new_sleep = core.routes.replays.read();
+        let _no_new_sleep = core.routes.awake.read();
         if core.routes.any_asleep() {
             let lanes = self.pins.iter().map(|pin| pin.lane).chain([self.pool.0.lane]);
             lanes.filter_map(LaneRef::lock).try_for_each(|lane| lane.refuse_asleep())?;
@@ -94,7 +91,7 @@ impl Replayer {
         let reader = Some(&*self.writer.name);
         for input in &self.foreign_inputs {
             let Some(mut lane) = input.lane.lock() else { continue };
-            lane.refuse_discarded(lane.blocks.id(input.slot))?;
+            lane.refuse_discarded(lane.blocks.id(input.slot), None)?;
             lane.use_output(input.slot, stream, reader)?;
         }
 
@@ -105,7 +102,7 @@ impl Replayer {
                 lane.refuse_recording()?;
             }
             for (&id, input) in &self.inputs {
-                lane.refuse_discarded(id)?;
+                lane.refuse_discarded(id, Some(input))?;
                 lane.check_written(input, reader)?;
             }
             lane.graphs_mut().wait_for_users(stream, &mut last_end)?;

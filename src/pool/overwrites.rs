@@ -36,13 +36,10 @@ impl Writer {
             queued: AtomicBool::new(false),
         })
     }
-
-    pub(super) fn latest(&self) -> u64 {
-        self.latest.load(Relaxed)
-    }
 }
 
 /// An output, with all that is needed to check it even after its block has gone.
+#[derive(Clone)]
 pub(super) struct Provenance {
     pub span: Range<u64>,
     requested: u64,
@@ -50,11 +47,19 @@ pub(super) struct Provenance {
     written: Written,
 }
 
+#[derive(Clone)]
 enum Written {
     /// By one particular run.
     Once(u64),
     /// Anew by each replay of a graph.
     Always(Arc<Writer>),
+}
+
+impl Provenance {
+    /// Whether its graph has written it again since the run numbered `run`.
+    pub(super) fn is_rewritten_after(&self, run: u64) -> bool {
+        matches!(&self.written, Written::Always(writer) if writer.latest.load(Relaxed) > run)
+    }
 }
 
 impl Block {

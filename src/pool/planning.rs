@@ -6,9 +6,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use ahash::AHashSet;
 use rangemap::{RangeMap, RangeSet};
 
-use super::block::{BlockId, LARGE};
+use super::block::{Block, BlockId, LARGE};
 use super::core::Core;
 use super::lane::{Lane, LaneRef};
 use super::reclaim::Goal;
@@ -46,27 +47,46 @@ impl Itinerary {
     }
 }
 
-/// The region that plans lie in, as offsets.
+/// The region that plans lie in. All but `region` is in offsets.
 struct Site {
-    len: u64,
-    occupants: Vec<(Range<u64>, Option<BlockId>)>,
-    /// What the pool's graphs touch.
-    touched: RangeSet<u64>,
+    /// It starts at 0 if it has yet to be reserved.
+    region: Range<u64>,
+    occupants: Vec<Occupant>,
+    /// What each of the pool's graphs touches, by its number, or by 0 if it is still to come.
+    touched: Vec<(u64, Range<u64>)>,
     backed: RangeSet<u64>,
 }
 
+/// Its span, and if it is a block, that and the number of its graph.
+type Occupant = (Range<u64>, Option<(BlockId, u64)>);
+
 impl Site {
+    fn len(&self) -> u64 {
+        self.region.end - self.region.start
+    }
+
+    fn offsets(&self, span: &Range<u64>) -> Option<Range<u64>> {
+        let Range { start, end } = self.region;
+        self.region.contains(&span.start).then(|| span.start - start..span.end.min(end) - start)
+    }
+
     /// Where each of the script's items goes. With `apart`, its outputs keep clear of other graphs.
     fn place(&self, script: &Script, apart: bool) -> Option<Vec<Range<u64>>> {
-        let life = |block: &Option<BlockId>| script.freed.get(block.as_ref()?).cloned();
+        let life = |block: &Option<(BlockId, u64)>| script.freed.get(&block.as_ref()?.0).cloned();
+        let occupants = self.occupants.iter().map(|(span, block)| (span.clone(), life(block)));
+        let off_limits =
+            script.off_limits.iter().filter_map(|span| Some((self.offsets(span)?, None)));
+        // A graph whose outputs this one frees has to run just before it anyway.
+        let blocks = self.occupants.iter().filter_map(|&(_, block)| block);
+        let feeders: AHashSet<_> = blocks
+            .filter(|(block, _)| script.freed.contains_key(block))
+            .map(|(_, graph)| graph)
+            .collect();
+        let shared = self.touched.iter().filter(|(graph, _)| apart && !feeders.contains(graph));
         let space = Space {
-            len: self.len,
-            occupants: self
-                .occupants
-                .iter()
-                .map(|(span, block)| (span.clone(), life(block)))
-                .collect(),
-            shared: if apart { self.touched.clone() } else { RangeSet::new() },
+            len: self.len(),
+            occupants: occupants.chain(off_limits).collect(),
+            shared: shared.map(|(_, span)| span.clone()).collect(),
         };
         let offsets = plan::plan(&script.items, &space)?;
         Some(
@@ -91,35 +111,41 @@ fn total(spans: &RangeSet<u64>) -> u64 {
 }
 
 impl Lane {
-    /// `None` if the pool is made of segments.
-    fn site(&self) -> Option<Site> {
+    /// `None` if the pool is made of segments. A region that is still to be reserved has room for `bytes`.
+    fn site(&self, bytes: u64) -> Option<Site> {
         let arena =
             Some(&self.arenas[LARGE]).filter(|arena| arena.backing() == Backing::Virtual)?;
-        let Some(region) = arena.first_region() else {
-            let (occupants, touched, backed) = Default::default();
-            return Some(Site { len: self.core.region_len(LARGE), occupants, touched, backed });
-        };
-        let offsets = |span: Range<u64>| {
-            region
-                .contains(&span.start)
-                .then(|| span.start - region.start..span.end.min(region.end) - region.start)
-        };
-        let blocks =
-            self.blocks.occupied().map(|(slot, block)| (block.span(), Some(self.blocks.id(slot))));
+        let len = bytes
+            .min(self.core.device.capacity())
+            .next_multiple_of(PAGE)
+            .max(self.core.region_len(LARGE));
+        let (occupants, touched, backed) = Default::default();
+        let mut site = Site { region: 0..len, occupants, touched, backed };
+        let Some(region) = arena.first_region() else { return Some(site) };
+        site.region = region;
+
+        let graph_of = |block: &Block| block.birth.as_ref().map_or(u64::MAX, |birth| birth.graph);
+        let blocks = self
+            .blocks
+            .occupied()
+            .map(|(slot, block)| (block.span(), Some((self.blocks.id(slot), graph_of(block)))));
         let kept_off = self
             .recording()
             .into_iter()
             .flat_map(|open| open.branches.off_limits().iter().cloned());
         let occupants = blocks.chain(self.loans.spans().chain(kept_off).map(|span| (span, None)));
-        let footprints =
-            self.graphs.as_ref()?.records().flat_map(|record| record.footprint.iter().cloned());
+        let records = self.graphs.as_ref()?.records();
+        let touched =
+            records.flat_map(|record| record.footprint.iter().map(|span| (record.graph, span)));
         Some(Site {
-            len: region.end - region.start,
             occupants: occupants
-                .filter_map(|(span, block)| Some((offsets(span)?, block)))
+                .filter_map(|(span, block)| Some((site.offsets(&span)?, block)))
                 .collect(),
-            touched: footprints.filter_map(offsets).collect(),
-            backed: arena.chunks().filter_map(|(chunk, _)| offsets(chunk)).collect(),
+            touched: touched
+                .filter_map(|(graph, span)| Some((graph, site.offsets(span)?)))
+                .collect(),
+            backed: arena.chunks().filter_map(|(chunk, _)| site.offsets(&chunk)).collect(),
+            ..site
         })
     }
 }
@@ -128,14 +154,14 @@ impl Recorder {
     /// Plans the rest of this capture from `script`, and backs the pages for that. If there is no room for
     /// them, it goes on with no plan, and fails only if it really runs out.
     pub(crate) fn follow(&self, script: &Script, apart: bool) -> Result<()> {
-        let Some(site) = self.pool.lane().site() else { return Ok(()) };
+        let Some(site) = self.pool.lane().site(script.bytes()) else { return Ok(()) };
         let (core, mut itinerary) = (self.pool.allocator().core(), Itinerary::default());
         let spans = site.place(script, apart).unwrap_or_default();
         let offsets = pages(&spans);
 
         let _slow = core.slow.lock();
         if !spans.is_empty()
-            && let Some(start) = core.back(self.pool.0.lane, site.len, &offsets)?
+            && let Some(start) = core.back(self.pool.0.lane, site.len(), &offsets)?
         {
             let address = |span: &Range<u64>| start + span.start..start + span.end;
             let mut spans = spans.iter().map(address);
@@ -157,7 +183,7 @@ impl Core {
     /// Backs the pages at `offsets` in a pool's first region, and says where that starts. Needs `slow`.
     fn back(&self, this: LaneRef, region_len: u64, offsets: &RangeSet<u64>) -> Result<Option<u64>> {
         let missing = |lane: &Lane| -> RangeSet<u64> {
-            let backed = lane.site().map(|site| site.backed).unwrap_or_default();
+            let backed = lane.site(0).map(|site| site.backed).unwrap_or_default();
             offsets.iter().flat_map(|span| backed.gaps(span).collect::<Vec<_>>()).collect()
         };
         for goal in [Goal::Spare(this.lock().map_or(0, |lane| total(&missing(&lane)))), Goal::All] {
@@ -187,36 +213,39 @@ pub(crate) type Prospect<'a> = (&'a str, &'a Script, bool);
 
 impl Pool {
     /// What the pool will reserve once `prospects` have been captured in order, each following its plan.
-    pub(crate) fn project<'a>(
-        &self,
-        prospects: impl Iterator<Item = Prospect<'a>>,
-    ) -> Result<Estimate> {
+    pub(crate) fn project(&self, prospects: &[Prospect<'_>]) -> Result<Estimate> {
         self.trim()?;
         let (site, mut footprints) = {
             let lane = self.lane();
-            lane.refuse_recording()?;
-            (lane.site(), lane.footprints())
+            lane.refuse_recording().and(lane.refuse_asleep())?;
+            (
+                lane.site(prospects.iter().map(|(_, script, _)| script.bytes()).sum()),
+                lane.footprints(),
+            )
         };
         let mut site =
             site.ok_or(Error::WrongBacking { action: "plan", needs: Backing::Virtual })?;
-        let start = self.lane().arenas[LARGE].first_region().map_or(0, |region| region.start);
-        let before = total(&site.backed);
+        let (start, before) = (site.region.start, total(&site.backed));
 
-        for (name, script, held) in prospects {
-            let spans = site.place(script, held).ok_or_else(|| Error::AbsurdSize {
-                bytes: script.items.iter().map(|item| item.len as usize).sum(),
-            })?;
-            site.occupants
-                .retain(|(_, block)| block.is_none_or(|block| !script.freed.contains_key(&block)));
+        for &(name, script, held) in prospects {
+            let no_room = || {
+                Error::other(format!("graph {name:?} cannot fit in the pool, whatever the limit"))
+            };
+            let spans = site.place(script, held).ok_or_else(no_room)?;
+            site.occupants.retain(|(_, block)| {
+                block.is_none_or(|(block, _)| !script.freed.contains_key(&block))
+            });
             let outputs =
                 spans.iter().zip(&script.items).filter(|(_, item)| held && item.is_output);
             site.occupants.extend(outputs.map(|(span, _)| (span.clone(), None)));
-            site.touched.extend(spans.iter().cloned());
             site.backed.extend(pages(&spans));
-            footprints.push((
-                name.to_owned(),
-                spans.iter().map(|span| start + span.start..start + span.end).collect(),
-            ));
+
+            let mut footprint = script.reads.clone();
+            footprint.extend(spans.iter().map(|span| start + span.start..start + span.end));
+            let touched: Vec<_> =
+                footprint.iter().filter_map(|span| Some((0, site.offsets(span)?))).collect();
+            site.touched.extend(touched);
+            footprints.push((name.to_owned(), footprint));
         }
         let reserved_bytes = self.stats().reserved_bytes + total(&site.backed) - before;
         Ok(Estimate { reserved_bytes, shares: shares(footprints) })

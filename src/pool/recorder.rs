@@ -190,10 +190,13 @@ impl Recorder {
         let unused =
             |(_, reason): &mut (BlockRef, Reason)| recording.audited && *reason == Reason::Freed;
         let unused: Vec<_> = pins.extract_if(.., unused).collect();
+        let reads = recording.reads();
         recording.branches.into_parked().for_each(|slot| lane.vacate(slot));
         self.writer.writes.get_or_init(|| recording.writes);
         let record = Record {
+            graph: self.graph,
             footprint: recording.footprint,
+            reads,
             pins: pins.iter().map(|&(block, _)| block).collect(),
             kept: recording.kept,
             tags: recording.checks.map_or_else(Vec::new, |checks| checks.close(&mut lane)),

@@ -53,6 +53,12 @@ pub(super) struct Recording {
 }
 
 impl Recording {
+    /// The bytes of the earlier outputs that it is known to read, or has freed.
+    pub(super) fn reads(&self) -> RangeSet<u64> {
+        let freed = self.freed_outputs.iter().map(|(_, output)| output);
+        self.inputs.values().chain(freed).map(|output| output.span.clone()).collect()
+    }
+
     pub(super) fn warms_up(&self, stream: &Stream) -> bool {
         self.warm_up.as_ref().is_some_and(|(key, _)| *key == stream.key())
     }

@@ -17,8 +17,11 @@ use crate::history::Stack;
 
 /// The memory that one graph needs. It outlasts the graph until the last replay has finished.
 pub(super) struct Record {
+    pub graph: u64,
     /// The bytes of its own pool that it may touch. They can be free, but must stay mapped.
     pub footprint: RangeSet<u64>,
+    /// The earlier outputs that it may read, whose blocks may have gone.
+    pub reads: RangeSet<u64>,
     /// Blocks of other pools that it may touch.
     pub pins: Vec<BlockRef>,
     /// What the user has asked it to keep.

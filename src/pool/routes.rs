@@ -21,8 +21,8 @@ pub(super) struct Routes {
     warm_ups: AtomicUsize,
     /// How many lanes are asleep.
     asleep: AtomicUsize,
-    /// Read throughout each replay, so that a sleep can wait for those that have not seen it.
-    pub replays: RwLock<()>,
+    /// Read throughout each replay and copy, so that a sleep can wait for those that have not seen it.
+    pub awake: RwLock<()>,
     cores: Mutex<Vec<Weak<Core>>>,
     open: RwLock<Vec<Route>>,
     /// How many routes have been opened.
@@ -114,14 +114,14 @@ impl Routes {
         all.retain(|routes| routes.strong_count() > 0);
         let known = all.iter().filter_map(Weak::upgrade).find(|routes| routes.device == *device);
         known.unwrap_or_else(|| {
-            let (count, warm_ups, asleep, replays, cores, open, epoch, orphaned_pins) =
+            let (count, warm_ups, asleep, awake, cores, open, epoch, orphaned_pins) =
                 Default::default();
             let routes = Arc::new(Self {
                 device: device.clone(),
                 count,
                 warm_ups,
                 asleep,
-                replays,
+                awake,
                 cores,
                 open,
                 epoch,

@@ -1,13 +1,14 @@
 //! What a rehearsal learns: each block's size, and which later blocks it must not share bytes with.
 
 use ahash::AHashMap;
+use rangemap::RangeSet;
 
 use super::Recorder;
 use super::ancestry::Clock;
 use super::block::{BlockId, Slot};
-use super::branches::Branches;
 use super::buffer::Buffer;
 use super::lane::Lane;
+use super::recording::Recording;
 use crate::plan::{Item, Life};
 
 /// A rehearsal that is under way. Its time is the number of allocations so far.
@@ -38,6 +39,9 @@ pub(crate) struct Script {
     /// How many of the items each branch makes.
     pub(super) branches: Vec<usize>,
     pub(super) freed: AHashMap<BlockId, Life>,
+    /// The addresses of the earlier outputs that it reads, and of the transient ones among them.
+    pub(super) reads: RangeSet<u64>,
+    pub(super) off_limits: RangeSet<u64>,
 }
 
 impl Log {
@@ -46,7 +50,8 @@ impl Log {
         self.entries.push(Entry { len, branch, now, end: None });
     }
 
-    fn into_script(self, branches: &Branches, is_live: impl Fn(Slot) -> bool) -> Script {
+    fn into_script(self, recording: &Recording, is_live: impl Fn(Slot) -> bool) -> Script {
+        let branches = &recording.branches;
         // The times of each branch's allocations. Moments count through these, one list after another.
         let mut times = vec![Vec::new(); branches.all().len()];
         self.entries.iter().enumerate().for_each(|(time, entry)| times[entry.branch].push(time));
@@ -79,21 +84,33 @@ impl Log {
             }
         };
         // Any branch may have read an earlier block, so with several there is no telling when it is free.
-        let freed = self.freed.iter().filter(|_| times.len() == 1);
+        let freed = |&(block, end)| (block, life(0, &|time| end <= time && times.len() == 1));
         Script {
             items: times.iter().flatten().map(item).collect(),
             branches: times.iter().map(Vec::len).collect(),
-            freed: freed.map(|&(block, end)| (block, life(0, &|time| end <= time))).collect(),
+            freed: self.freed.iter().map(freed).collect(),
+            reads: recording.reads(),
+            off_limits: branches.off_limits().clone(),
         }
     }
 }
 
 impl Script {
+    /// No plan for it can need more.
+    pub(super) fn bytes(&self) -> u64 {
+        self.items.iter().map(|item| item.len).sum()
+    }
+
     /// The same script for a run that frees other blocks in the same roles.
     pub(crate) fn recast(&self, cast: impl Fn(BlockId) -> Option<BlockId>) -> Self {
         let freed =
             self.freed.iter().filter_map(|(&block, life)| Some((cast(block)?, life.clone())));
-        Self { freed: freed.collect(), ..self.clone() }
+        Self {
+            freed: freed.collect(),
+            reads: RangeSet::new(),
+            off_limits: RangeSet::new(),
+            ..self.clone()
+        }
     }
 }
 
@@ -134,11 +151,22 @@ impl Recorder {
         });
     }
 
+    /// Whether this is a warm-up that has used another stream. Its results may then be the default pool's, and
+    /// are excused: a capture will check them.
+    pub(crate) fn excuse_forks(&self) -> bool {
+        let elsewhere = self.with_route(|route| route.has_forked());
+        self.with(|recording| {
+            let forked = recording.log.as_ref().is_some_and(|log| log.forked || elsewhere);
+            recording.strays.retain(|_| !forked);
+            forked
+        })
+    }
+
     /// What the rehearsal has learnt, unless it was a warm-up that forked.
     pub(crate) fn end_log(&self) -> Option<Script> {
-        let forked = self.with_route(|route| route.has_forked());
+        let forked = self.excuse_forks();
         let mut lane = self.pool.lane();
-        let log = lane.recording_mut()?.log.take().filter(|log| !log.forked && !forked)?;
-        Some(log.into_script(&lane.recording()?.branches, |slot| lane.blocks[slot].owners > 0))
+        let log = lane.recording_mut()?.log.take().filter(|_| !forked)?;
+        Some(log.into_script(lane.recording()?, |slot| lane.blocks[slot].owners > 0))
     }
 }

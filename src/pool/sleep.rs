@@ -67,12 +67,15 @@ impl Pool {
 }
 
 impl Allocator {
-    /// Like [`Pool::sleep`], for the default pool and every private pool. Allocating is then an error too.
+    /// Like [`Pool::sleep`], for the default pool and every private pool not made of segments. Allocating is then an error too.
     pub fn sleep(&self) -> Result<u64> {
         let core = self.core();
         let (stream, _napping) = (core.device.new_stream()?, core.napping.lock());
         let was_asleep = core.asleep.swap(true, Ordering::AcqRel);
-        let lanes = core.lanes();
+        let mut lanes = core.lanes();
+        let stays_awake =
+            |lane: LaneGuard| lane.graphs.is_some() && lane.backing() == Backing::Segments;
+        lanes.retain(|lane| !lane.lock().is_some_and(stays_awake));
         core.sleep(&lanes, &stream).inspect_err(|_| {
             let has_begun = lanes
                 .iter()
@@ -98,7 +101,7 @@ impl Core {
         let before = self.ledger.reserved();
         let closed =
             lanes.iter().filter_map(|lane| lane.lock()).try_for_each(|mut lane| lane.begin_nap());
-        drop(self.routes.replays.write());
+        drop(self.routes.awake.write());
 
         let _slow = self.slow.lock();
         let saved = closed.and_then(|()| self.wait_for_all(lanes)).and_then(|()| {

@@ -16,7 +16,7 @@ pub struct Estimate {
 pub struct Share {
     /// The graph's name.
     pub graph: String,
-    /// All that it touches: its scratch, its outputs, and once it has been captured, those that it reads.
+    /// All that it touches: its scratch, its outputs, and the earlier outputs that it reads.
     pub bytes: u64,
     /// The part of that which no other graph touches.
     pub exclusive_bytes: u64,

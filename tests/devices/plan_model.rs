@@ -30,7 +30,6 @@ fn run(
     streams: &[Stream; 3],
     program: &[Step],
     seen: &Buffer,
-    capture: &Capture,
 ) -> Result<(Vec<Buffer>, Vec<u8>)> {
     let ends = |block: &Buffer| [block.view(0..1), block.view(block.len() - 1..block.len())];
     let (mut live, mut expected) = (Vec::<(Buffer, usize, u8)>::new(), Vec::new());
@@ -58,8 +57,7 @@ fn run(
     }
     live.iter().try_for_each(witness)?;
     streams[1..].iter().try_for_each(|fork| streams[0].wait_for(fork))?;
-    let outputs =
-        live.into_iter().map(|(block, ..)| block).filter(|block| capture.pool().contains(block));
+    let outputs = live.into_iter().map(|(block, ..)| block);
     Ok((outputs.collect(), expected))
 }
 
@@ -67,9 +65,7 @@ fn check(rig: &Rig, closures: &[(Vec<Step>, Option<Vec<Step>>)]) {
     let (streams, seen) =
         ([rig.stream.clone(), rig.new_stream(), rig.new_stream()], rig.buffer(64));
     let rehearse = |(program, _): &(Vec<Step>, _)| {
-        let body = |capture: &Capture| {
-            run(rig, &streams, program, &seen, capture).map(|(outputs, _)| outputs)
-        };
+        let body = |_: &Capture| run(rig, &streams, program, &seen).map(|(outputs, _)| outputs);
         rig.pool.rehearse(&rig.stream, CaptureOptions::default(), body).unwrap()
     };
     let rehearsals: Vec<_> = closures.iter().map(rehearse).collect();
@@ -84,9 +80,9 @@ fn check(rig: &Rig, closures: &[(Vec<Step>, Option<Vec<Step>>)]) {
         let mut expected = Vec::new();
         let (graph, outputs) = rig
             .pool
-            .capture_rehearsed(&rig.stream, rehearsal, |capture| {
+            .capture_rehearsed(&rig.stream, rehearsal, |_| {
                 let outputs;
-                (outputs, expected) = run(rig, &streams, &program, &seen, capture)?;
+                (outputs, expected) = run(rig, &streams, &program, &seen)?;
                 Ok(outputs)
             })
             .unwrap();

@@ -101,7 +101,7 @@ suite! {
 
     fn branches_that_never_meet_each_reuse_their_own_blocks(rig: &Rig) {
         let fork = rig.new_stream();
-        let (graph, outputs) = rig.pool.capture_planned(&rig.stream, named("two"), |capture| {
+        let (graph, outputs) = rig.pool.capture_planned(&rig.stream, named("two"), |_| {
             fork.wait_for(&rig.stream)?;
             let (streams, mut chains) = ([&rig.stream, &fork], [None, None]);
             for step in 0..40 {
@@ -110,7 +110,7 @@ suite! {
                 *chain = Some(next.unwrap_or_else(|| rig.filled_on(stream, 2 * MIB, step as u8)));
             }
             rig.stream.wait_for(&fork)?;
-            Ok(chains.map(|output| output.filter(|output| capture.pool().contains(output))))
+            Ok(chains)
         }).unwrap();
         assert_eq!((graph.strays(), rig.reserved()), (Some(0), 8 * MIB));
         graph.replay(&rig.stream).unwrap();
@@ -165,6 +165,41 @@ suite! {
         forward.replay(&rig.stream).unwrap();
         backward.replay(&rig.stream).unwrap();
         assert_holds(&output, &rig.stream, 7);
+    }
+
+    fn gradients_take_the_place_of_the_activations_that_they_release(rig: &Rig) {
+        let (forward, saved) = rig.pool.capture_planned(&rig.stream, named("forward"), |_| Ok([7; 8].map(|byte| rig.filled(4 * MIB, byte)))).unwrap();
+        let mut saved = saved.map(Some);
+        let mut backward = |capture: &Capture| {
+            let layer = |saved: &mut Option<Buffer>| {
+                let gradient = rig.copy_on(&rig.stream, saved.as_ref().unwrap());
+                capture.release(saved);
+                gradient
+            };
+            Ok(saved.iter_mut().rev().map(layer).collect::<Vec<_>>())
+        };
+        let rehearsal = rig.pool.rehearse(&rig.stream, named("backward").dry_rehearsal(true), &mut backward).unwrap();
+        let estimate = rig.pool.estimate([&rehearsal]).unwrap();
+        let (backward, gradients) = rig.pool.capture_rehearsed(&rig.stream, &rehearsal, backward).unwrap();
+        assert_eq!((reserved(rig), estimate.reserved_bytes, rig.pool.shares()), (36 * MIB, 36 * MIB as u64, estimate.shares));
+
+        // The activations have no blocks left, and a sleep must keep them all the same.
+        forward.replay(&rig.stream).unwrap();
+        rig.pool.sleep().unwrap();
+        assert!(matches!(rig.pool.estimate([]), Err(Error::Asleep { .. })));
+        rig.pool.wake().unwrap();
+        backward.replay(&rig.stream).unwrap();
+        gradients.iter().for_each(|gradient| assert_holds(gradient, &rig.stream, 7));
+    }
+
+    fn a_plan_keeps_off_a_transient_input(rig: &Rig) {
+        let (first, input) = rig.pool.capture_planned(&rig.stream, named(1).transient(true), |_| Ok(rig.filled(4 * MIB, 7))).unwrap();
+        first.replay(&rig.stream).unwrap();
+        let body = |_: &Capture| input.address_on(&rig.stream).map(|_| rig.copy_on(&rig.stream, &input));
+        let (second, output) = rig.pool.capture_planned(&rig.stream, named(2).transient(true), body).unwrap();
+        second.replay(&rig.stream).unwrap();
+        assert_holds(&output, &rig.stream, 7);
+        assert_eq!((second.strays(), reserved(rig)), (Some(0), 8 * MIB));
     }
 
     fn a_tree_and_a_set_are_planned_too(rig: &Rig) {

@@ -147,6 +147,34 @@ suite! {
         assert_holds(&rig.copy_on(&rig.stream, &outside), &rig.stream, 7);
     }
 
+    fn a_copy_on_another_thread_is_either_made_or_refused(rig: &Rig) {
+        let (block, other) = (rig.filled(4, 0), rig.new_stream());
+        std::thread::scope(|scope| {
+            let sleeper = scope.spawn(|| (0..100).for_each(|_| rig.alloc.sleep().and_then(|_| rig.alloc.wake()).unwrap()));
+            while !sleeper.is_finished() {
+                block.write(&other, &[7u8; 4]).unwrap_or_else(|error| assert_asleep(Err::<(), _>(error)));
+            }
+        });
+    }
+
+    fn a_discarded_input_stops_its_reader_only_until_it_is_written(rig: &Rig) {
+        let _stays_awake = rig.alloc.private_pool_with(graphpool::PoolOptions::default().backing(graphpool::Backing::Segments));
+        let (first, output) = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(KIB, 2))).unwrap();
+        let (second, _copy) = rig.pool.capture(&rig.stream, |_| Ok(rig.copy_on(&rig.stream, &output))).unwrap();
+        let (mut tree, weights) = (GraphTree::new(&rig.alloc), rig.filled(KIB, 1));
+        let mut call = || tree.run("f", &rig.stream, [graphpool::Input::fixed(&weights)], |x| rig.copy_on(&rig.stream, &x[0]).address_on(&rig.stream).map(|_| vec![]));
+        (0..3).for_each(|_| drop(call().unwrap()));
+        first.replay(&rig.stream).unwrap();
+        [&output, &weights].iter().for_each(|block| block.set_on_sleep(OnSleep::Discard));
+        rig.alloc.sleep().and_then(|_| rig.alloc.wake()).unwrap();
+
+        drop(output);
+        assert_discarded(second.replay(&rig.stream));
+        first.replay(&rig.stream).and_then(|()| second.replay(&rig.stream)).unwrap();
+        assert_discarded(call());
+        weights.fill(&rig.stream, 1).and_then(|()| call()).unwrap();
+    }
+
     fn a_tree_can_sleep_in_the_middle_of_a_step(rig: &Rig) {
         let mut tree = GraphTree::new(&rig.alloc);
         let copy = |x: Vec<Buffer>| Ok(vec![rig.copy_on(&rig.stream, &x[0])]);

@@ -41,9 +41,11 @@ impl Cuda {
         graph: CUgraph,
         contents: &mut Contents,
     ) -> DeviceResult<()> {
+        let mut left = nodes_backwards(graph)?;
+        contents.nodes.reserve(left.len());
+        contents.words.reserve(4 * left.len());
         // What makes each call of `Reader` sound is this function's contract.
         let mut reader = Reader { cuda: self, contents, signatures: AHashMap::new() };
-        let mut left = nodes_backwards(graph)?;
         while let Some(node) = left.pop() {
             if let Some(child) = reader.read(node)? {
                 left.extend(nodes_backwards(child)?);

@@ -41,6 +41,9 @@ impl Tree {
     /// The results of a replay, or else what to do with the closure.
     fn replay_or_decide(&mut self, call: &mut Call<'_>) -> Result<Result<Vec<Buffer>, Decision>> {
         self.drop_orphans();
+        if self.pool.may_have_discards() {
+            call.use_inputs()?;
+        }
         loop {
             let id = match self.decide(call) {
                 Ok(id) => id,

@@ -233,7 +233,7 @@ pub(in crate::pool) fn stale_uses(lane: &Lane, contents: &Contents) -> Vec<(Word
     let (mut ours, mut poisoned, mut uses) =
         (contents.checks.iter().peekable(), RangeMap::new(), Vec::new());
     for &word in &contents.words {
-        while let Some((_, check)) = ours.next_if(|(before, _)| *before <= word.node) {
+        while let Some((_, check)) = ours.next_if(|(before, _)| *before <= word.node()) {
             match check.stage() {
                 Stage::Born | Stage::BornFull => poisoned.remove(check.span()),
                 Stage::Freed => poisoned.insert(check.span(), check.tag()),

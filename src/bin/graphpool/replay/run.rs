@@ -119,8 +119,6 @@ impl Run<'_> {
             self.line = outer;
             let live = allocations(calls)
                 .filter_map(|(block, _)| self.blocks[block].take().map(|buffer| (block, buffer)));
-            // A warm-up's blocks on other streams are not the pool's.
-            let live = live.filter(|(_, buffer)| !capture.is_warm_up() || pool.contains(buffer));
             Ok(live.collect::<BTreeMap<_, _>>())
         };
         let (graph, outputs) = match plan {
