@@ -10,7 +10,8 @@ use super::block::{Block, Slot};
 use super::core::Core;
 use super::free::unpin;
 use super::guards;
-use super::lane::{Lane, LaneRef};
+use super::lane::{Lane, LaneGuard, LaneRef};
+use super::routes::Routes;
 use super::waitlist::{Fences, Streams, Waitlist};
 use crate::device::{BoundStream, Device, DeviceResult, Patience};
 use crate::history::Origin;
@@ -100,22 +101,13 @@ impl Core {
 /// Allocators that were dropped while blocks, or graphs that we do not own, still held memory.
 static ORPHANS: Mutex<Vec<Arc<Core>>> = Mutex::new(Vec::new());
 
-/// Pools whose graphs have kept a user's value. That may hold the allocator's last handle, which leaves
-/// nobody to trim it.
-static KEEPERS: Mutex<Vec<LaneRef>> = Mutex::new(Vec::new());
-
-pub(super) fn note_keeper(lane: LaneRef) {
-    let mut keepers = KEEPERS.lock();
-    keepers.retain(|&other| other != lane && other.lock().is_some());
-    keepers.push(lane);
-}
-
 /// Lets go of what nobody may be left to ask for.
 pub(super) fn trim_orphans(device: &Device) {
-    let keepers = KEEPERS.lock().clone();
-    for lane in keepers
-        .into_iter()
-        .filter(|lane| lane.lock().is_some_and(|lane| lane.core.device == *device))
+    // A value that a graph has kept may hold its allocator's last handle.
+    let keeps = |lane: LaneGuard| {
+        lane.graphs.iter().flat_map(|graphs| graphs.records()).any(|record| !record.kept.is_empty())
+    };
+    for lane in Routes::of(device).lanes().into_iter().filter(|lane| lane.lock().is_some_and(keeps))
     {
         _ = retire_graphs(lane, Patience::Endless);
     }

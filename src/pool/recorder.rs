@@ -143,7 +143,6 @@ impl Recorder {
 
     /// Has the graph own `owner`, and with it the `host` memory.
     pub(crate) fn keep(&self, owner: Box<dyn Send>, host: Range<u64>) {
-        reclaim::note_keeper(self.pool.0.lane);
         self.with(|recording| {
             recording.kept.push(owner);
             recording.owned_host.extend(Some(host).filter(|host| !host.is_empty()));
