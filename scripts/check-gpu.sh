@@ -9,11 +9,13 @@ cd "$(dirname "$0")/.."
 # With --include-ignored, a missing GPU is a failure.
 "$folder/devices" --include-ignored --format terse
 "$folder/debug_checks"
+sanitize() {
+    compute-sanitizer --error-exitcode 1 "$@" | grep '^====='
+}
 for example in quickstart train_tree; do
     "$folder/$example"
-    GRAPHPOOL_CHECKS=full "$folder/$example" >/dev/null
-    for tool in "memcheck --leak-check full" initcheck; do
-        # shellcheck disable=SC2086 # The tool's options are separate words.
-        compute-sanitizer --error-exitcode 1 --tool $tool "$folder/$example" | grep '^====='
-    done
+    GRAPHPOOL_CHECKS=off sanitize --tool memcheck --leak-check full "$folder/$example"
+    GRAPHPOOL_CHECKS=off sanitize --tool initcheck "$folder/$example"
+    # The audit finds a kernel's last parameter by asking for the next, which is an error.
+    GRAPHPOOL_CHECKS=full sanitize --tool memcheck --report-api-errors no "$folder/$example"
 done
