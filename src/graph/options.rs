@@ -34,8 +34,7 @@ impl CaptureOptions {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Whether each allocation takes a stack for leak reports; it does by default. That costs
-    /// microseconds. Without stacks a report still gives each block's size and call site.
+    /// Whether each allocation takes a stack for leak reports; it does by default. Without stacks a report still gives each block's size and call site.
     pub fn stacks(self, stacks: bool) -> Self {
         Self { stacks, ..self }
     }
