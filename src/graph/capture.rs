@@ -28,6 +28,38 @@ impl Capture {
         Ok(Self { recorder, stream: stream.clone() })
     }
 
+    /// Routes real work on `stream` to `pool`, until [`finish_warm_up`](Self::finish_warm_up) or a drop.
+    pub(crate) fn begin_warm_up(
+        pool: &Pool,
+        stream: &Stream,
+        options: &CaptureOptions,
+        logged: bool,
+    ) -> Result<Self> {
+        pool.allocator().device().check_stream(stream)?;
+        stream.refuse_capture("warm up")?;
+        let capture = Self::open(pool, stream, Kind::WarmUp, options)?;
+        if logged {
+            capture.recorder.begin_log();
+        }
+        capture.route()?;
+        Ok(capture)
+    }
+
+    /// Checks for leaks, and returns the script if there is one.
+    pub(crate) fn finish_warm_up(
+        self,
+        outputs: &impl Outputs,
+        transient: bool,
+    ) -> Result<Option<Script>> {
+        self.recorder.seal()?;
+        self.claim(outputs);
+        self.recorder.excuse_forks();
+        self.check()?;
+        let script = self.recorder.end_log();
+        self.recorder.finish_warm_up(transient);
+        Ok(script)
+    }
+
     /// Starts routing. For a capture that is to be audited, returns where its contents will be.
     pub(super) fn route(&self) -> Result<Option<(CaptureId, Option<Watch>)>> {
         let capture =
@@ -234,20 +266,9 @@ impl Pool {
         logged: bool,
         body: impl FnOnce(&Capture) -> Result<T>,
     ) -> Result<(T, Option<Script>)> {
-        self.allocator().device().check_stream(stream)?;
-        stream.refuse_capture("warm up")?;
-        let capture = Capture::open(self, stream, Kind::WarmUp, options)?;
-        if logged {
-            capture.recorder.begin_log();
-        }
-        capture.route()?;
+        let capture = Capture::begin_warm_up(self, stream, options, logged)?;
         let outputs = body(&capture)?;
-        capture.recorder.seal()?;
-        capture.claim(&outputs);
-        capture.recorder.excuse_forks();
-        capture.check()?;
-        let script = capture.recorder.end_log();
-        capture.recorder.finish_warm_up(options.transient == Some(true));
+        let script = capture.finish_warm_up(&outputs, options.transient == Some(true))?;
         Ok((outputs, script))
     }
 }
