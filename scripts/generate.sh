@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Rebuilds the committed PTX and bindings from cuda/. With --check, fails if any is out of date.
+# Rebuilds the committed PTX, bindings and C header. With --check, fails if any is out of date.
 # It needs Python and libclang, and installs pinned compilers under target/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -12,6 +12,9 @@ if [ ! -d "$tools/nvidia" ]; then
 fi
 if [ ! -x "$tools/bin/bindgen" ]; then
     cargo install --quiet --locked --debug --root "$tools" bindgen-cli@0.72.1
+fi
+if [ ! -x "$tools/bin/cbindgen" ]; then
+    cargo install --quiet --locked --debug --root "$tools" cbindgen@0.29.4
 fi
 
 fresh=$(mktemp)
@@ -34,3 +37,4 @@ done
 generate src/device/guards/bindings.rs "$tools/bin/bindgen" cuda/guards.h \
     --use-core --no-prepend-enum-name --rust-edition 2024 --rust-target 1.85 \
     --rustfmt-configuration-file "$PWD/rustfmt.toml"
+generate cuda/graphpool.h "$tools/bin/cbindgen" --quiet --config cuda/cbindgen.toml src/interop/capi/mod.rs

@@ -15,3 +15,4 @@ cargo build --release --features cublas --bin graphpool --examples --test device
         [[ $name != devices-* ]] || keep=--compress-debug-sections
         objcopy $keep "$path" "$folder/${name%-*}"
     done
+scripts/check-capi.sh "$folder"

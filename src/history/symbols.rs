@@ -69,7 +69,7 @@ impl Symbols {
 fn is_plumbing(frame: &Frame) -> bool {
     // With line tables alone, an inlined function has a bare name, so its file has to speak for it.
     let sources = [concat!(env!("CARGO_MANIFEST_DIR"), "/src/"), "/rustc/", "/backtrace-0."];
-    let crates = ["graphpool::", "backtrace::", "core::", "alloc::", "std::"];
+    let crates = ["graphpool::", "backtrace::", "core::", "alloc::", "std::", "__rust_try"];
     let is_ours = |path: &str| crates.iter().any(|name| path.starts_with(name));
     // A user's trait on one of our types, or on `Vec`, has a name that starts with that type's.
     let implemented = frame.function.strip_prefix('<').and_then(|rest| rest.rsplit_once(" as "));

@@ -1,6 +1,8 @@
 //! Working with other libraries.
 #![allow(unsafe_code)]
 
+#[cfg(feature = "capi")]
+mod capi;
 mod cudarc;
 #[cfg(feature = "hook")]
 pub mod hook;

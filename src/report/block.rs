@@ -35,7 +35,7 @@ pub struct Frame {
 
 impl BlockInfo {
     /// The file and the line of the code that asked for it. That is its [`site`](Self::site), unless it came
-    /// through the hook: then it is the first place in its stack that is not in cudarc or candle.
+    /// through the hook or the C ABI: then it is the first place in its stack that is not in cudarc or candle.
     pub fn place(&self) -> (&str, u32) {
         let is_ours = file!()
             .strip_suffix("report/block.rs")

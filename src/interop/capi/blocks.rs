@@ -1,0 +1,52 @@
+//! Allocating and freeing.
+
+use std::mem::MaybeUninit;
+
+use super::arguments::{output, required};
+use super::status::{Status, guard};
+use super::streams::StreamHandle;
+use crate::raw;
+
+/// Allocates `bytes` for work on `stream`, aligned to 512 bytes. If a scope covers the stream, they
+/// come from its pool. Zero bytes have the address 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_allocate(
+    stream: Option<&StreamHandle>,
+    bytes: usize,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> Status {
+    guard(|| {
+        let (out, handle) = (output(out, 0)?, required("stream", stream)?);
+        *out = raw::allocate(&handle.allocator, bytes, &handle.stream)?;
+        Ok(())
+    })
+}
+
+/// Like `graphpool_allocate`, but from the default pool even in a scope, and unseen by the leak check.
+/// This is for what is made lazily and meant to last, such as a library's workspace.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_allocate_persistent(
+    stream: Option<&StreamHandle>,
+    bytes: usize,
+    out: Option<&mut MaybeUninit<u64>>,
+) -> Status {
+    guard(|| {
+        let (out, handle) = (output(out, 0)?, required("stream", stream)?);
+        let allocate = || raw::allocate(&handle.allocator, bytes, &handle.stream);
+        *out = handle.allocator.persistent(allocate)?;
+        Ok(())
+    })
+}
+
+/// Frees a block after the work queued so far on its own stream, and on those that were recorded. The
+/// address 0 is ignored.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_free(address: u64) -> Status {
+    guard(|| Ok(raw::free(address)?))
+}
+
+/// Notes that work on `stream` uses a block, so that its free waits for that stream too.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_record_stream(address: u64, stream: Option<&StreamHandle>) -> Status {
+    guard(|| Ok(raw::record_stream(address, &required("stream", stream)?.stream)?))
+}

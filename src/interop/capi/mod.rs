@@ -1,0 +1,14 @@
+//! The C ABI. `cuda/graphpool.h` is generated from this module, comments and all.
+//!
+//! A pointer that may be null is an `Option` of a reference or a box, so only strings and arrays need `unsafe`.
+
+mod arguments;
+mod blocks;
+mod devices;
+mod pools;
+mod scopes;
+mod stats;
+mod status;
+mod streams;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,101 @@
+//! Routing a stream's allocations to a pool.
+
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+
+use super::arguments::{addresses, output, required, string};
+use super::pools::PoolHandle;
+use super::status::{Status, guard, release};
+use super::streams::StreamHandle;
+use crate::{Attachment, Capture, CaptureOptions, Claims, Pool, Result, Stream};
+
+/// Sends allocations to a pool. A pool has one at a time, which must end on the thread that began it.
+pub enum Scope {
+    Attached(Attachment),
+    WarmUp(Capture),
+}
+
+fn begin(
+    pool: Option<&PoolHandle>,
+    stream: Option<&StreamHandle>,
+    name: Option<&CStr>,
+    out: Option<&mut MaybeUninit<Option<Box<Scope>>>>,
+    open: impl FnOnce(&Pool, &Stream, CaptureOptions) -> Result<Scope>,
+) -> Status {
+    guard(|| {
+        let (out, mut options) = (output(out, None)?, CaptureOptions::default());
+        if let Some(name) = name {
+            options = options.name(name.to_string_lossy());
+        }
+        let (pool, stream) = (required("pool", pool)?, required("stream", stream)?);
+        *out = Some(Box::new(open(&pool.0, &stream.stream, options)?));
+        Ok(())
+    })
+}
+
+/// Routes to `pool` the allocations of the capture that began on `stream`, forks included.
+///
+/// The CUDA graph keeps its memory, and the outside blocks that it points into, until it, its
+/// executables and their launches have gone. Graphs that share a pool must not run at the same time.
+///
+/// # Safety
+/// `name`, which reports call the graph, must be null or a string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn graphpool_scope_attach(
+    pool: Option<&PoolHandle>,
+    stream: Option<&StreamHandle>,
+    name: *const c_char,
+    out: Option<&mut MaybeUninit<Option<Box<Scope>>>>,
+) -> Status {
+    // SAFETY: the caller's duty.
+    begin(pool, stream, unsafe { string(name) }, out, |pool, stream, options| {
+        pool.attach_with(stream, options).map(Scope::Attached)
+    })
+}
+
+/// Routes to `pool` the allocations of real work on `stream`, which must not be capturing. That work
+/// shares the scratch of the pool's graphs, so none of them may run at the same time.
+///
+/// # Safety
+/// `name`, which reports call the run, must be null or a string.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn graphpool_scope_warm_up(
+    pool: Option<&PoolHandle>,
+    stream: Option<&StreamHandle>,
+    name: *const c_char,
+    out: Option<&mut MaybeUninit<Option<Box<Scope>>>>,
+) -> Status {
+    // SAFETY: the caller's duty.
+    begin(pool, stream, unsafe { string(name) }, out, |pool, stream, options| {
+        Capture::begin_warm_up(pool, stream, &options, false).map(Scope::WarmUp)
+    })
+}
+
+/// Checks that `outputs` are all that the scope has left live, and audits a capture's graph. The scope
+/// ends whatever the result. Call this after a capture's last work, and before ending the capture.
+///
+/// # Safety
+/// `outputs` must hold `count` values.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn graphpool_scope_finish(
+    scope: Option<Box<Scope>>,
+    outputs: *const u64,
+    count: usize,
+) -> Status {
+    guard(|| {
+        // SAFETY: the caller's duty.
+        let outputs = unsafe { addresses("outputs", outputs, count) }?;
+        let claims: Claims = outputs.iter().copied().collect();
+        match *required("scope", scope)? {
+            Scope::Attached(attachment) => _ = attachment.finish(&claims)?,
+            Scope::WarmUp(capture) => _ = capture.finish_warm_up(&claims, false)?,
+        }
+        Ok(())
+    })
+}
+
+/// Ends a scope with no checks. What it left live is a leak to the pool's next scope, unless it is freed.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_scope_abandon(scope: Option<Box<Scope>>) -> Status {
+    release(scope)
+}

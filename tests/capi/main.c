@@ -1,0 +1,235 @@
+// The C ABI as a C program meets it. The tests that need the driver run only if there is a GPU.
+#define _POSIX_C_SOURCE 200809L
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+#include "graphpool.h"
+
+#define MIB ((size_t)1 << 20)
+#define CHECK(condition) check(condition, #condition, __LINE__)
+#define OK(call) CHECK((call) == GRAPHPOOL_STATUS_OK)
+#define FAILS(call, code, text) \
+    CHECK((call) == GRAPHPOOL_STATUS_##code && strstr(graphpool_last_error(), text))
+#define DRIVER(name, types, ...) CHECK(((int(*) types)dlsym(driver, #name))(__VA_ARGS__) == 0)
+
+static graphpool_stream *stream;
+static void *cuda_stream, *driver;
+
+static void check(int holds, const char *condition, int line) {
+    if (!holds) {
+        fprintf(stderr, "line %d: %s\nlast error: %s\n", line, condition, graphpool_last_error());
+        exit(1);
+    }
+}
+
+static graphpool_stats stats(void) {
+    graphpool_stats stats;
+    OK(graphpool_get_stats(0, &stats, sizeof stats));
+    return stats;
+}
+
+static uint64_t allocate(size_t bytes) {
+    uint64_t address;
+    OK(graphpool_allocate(stream, bytes, &address));
+    return address;
+}
+
+static uint64_t make_workspace(void) { return allocate(MIB); }
+
+static void blocks_are_counted_and_freed_once(void) {
+    uint64_t address = allocate(1000);
+    CHECK(address != 0 && address % 512 == 0 && stats().requested_bytes == 1000);
+    FAILS(graphpool_free(address + 8), BAD_ADDRESS, "inside a block");
+    OK(graphpool_free(address));
+    FAILS(graphpool_free(address), BAD_ADDRESS, "is not allocated");
+    CHECK(allocate(0) == 0);
+    OK(graphpool_free(0));
+    CHECK(stats().peak_requested_bytes >= 1000);
+    OK(graphpool_reset_peaks(0));
+    CHECK(stats().peak_requested_bytes == 0);
+}
+
+static void a_free_waits_for_a_recorded_stream(void) {
+    graphpool_stream *legacy;
+    OK(graphpool_stream_wrap(0, NULL, &legacy));
+    uint64_t address = allocate(MIB);
+    OK(graphpool_record_stream(address, legacy));
+    OK(graphpool_stream_release(legacy));
+    OK(graphpool_free(address));
+    CHECK(stats().pending_bytes >= MIB);
+}
+
+static void mistakes_are_named(void) {
+    uint64_t address = 1;
+    graphpool_pool *pool;
+    graphpool_scope *scope;
+    FAILS(graphpool_allocate(NULL, 8, &address), INVALID_ARGUMENT, "`stream` is null");
+    CHECK(address == 0);
+    FAILS(graphpool_allocate(stream, 8, NULL), INVALID_ARGUMENT, "`out` is null");
+    FAILS(graphpool_allocate(stream, (size_t)-8, &address), INVALID_ARGUMENT, "negative size");
+    FAILS(graphpool_trim(-1), INVALID_ARGUMENT, "`device` is -1");
+    CHECK(graphpool_pool_create(4096, NULL, &pool) == GRAPHPOOL_STATUS_DEVICE && !pool);
+    FAILS(graphpool_set_history(0, 7, 0, 0), INVALID_ARGUMENT, "`level` is 7");
+    FAILS(graphpool_save_snapshot(0, "no/such/folder"), FILE, "no/such/folder");
+    OK(graphpool_pool_create(0, NULL, &pool));
+    FAILS(graphpool_pool_check_live(pool, NULL, 1), INVALID_ARGUMENT, "`addresses` is null");
+    FAILS(graphpool_pool_check_live(pool, &address, (size_t)-1), INVALID_ARGUMENT, "`count`");
+    FAILS(graphpool_scope_attach(pool, stream, NULL, &scope), CAPTURE, "not capturing");
+    OK(graphpool_scope_abandon(scope));
+    OK(graphpool_pool_release(pool));
+}
+
+static void the_limit_holds_until_it_is_lifted(void) {
+    uint64_t address;
+    OK(graphpool_set_limit(0, 8 * MIB));
+    FAILS(graphpool_allocate(stream, 16 * MIB, &address), OUT_OF_MEMORY, "16.0 MiB");
+    OK(graphpool_set_limit(0, UINT64_MAX));
+    OK(graphpool_free(allocate(16 * MIB)));
+}
+
+static void a_leak_is_reported_with_its_c_stack(void) {
+    graphpool_pool *pool;
+    graphpool_scope *scope, *second;
+    graphpool_stats own;
+    uint64_t live[2], lasting;
+    OK(graphpool_pool_create(0, "decode", &pool));
+    OK(graphpool_scope_warm_up(pool, stream, "first", &scope));
+    FAILS(graphpool_scope_warm_up(pool, stream, NULL, &second), CAPTURE, "\"first\"");
+    live[0] = allocate(4096);
+    OK(graphpool_free(allocate(MIB)));
+    OK(graphpool_allocate_persistent(stream, MIB, &lasting));
+    OK(graphpool_scope_finish(scope, live, 1));
+    OK(graphpool_pool_get_stats(pool, &own, sizeof own));
+    CHECK(own.requested_bytes == 4096 && own.snapshots == 0);
+
+    OK(graphpool_scope_warm_up(pool, stream, NULL, &scope));
+    live[1] = make_workspace();
+    FAILS(graphpool_scope_finish(scope, NULL, 0), LEAK, "make_workspace");
+    CHECK(strstr(graphpool_last_error(), "main.c:") && !strstr(graphpool_last_error(), "blocks.rs"));
+    FAILS(graphpool_pool_check_live(pool, live, 1), LEAK, "pool \"decode\"");
+    OK(graphpool_pool_check_live(pool, live, 2));
+    OK(graphpool_pool_release(pool));
+    OK(graphpool_free(live[0]));
+    OK(graphpool_free(live[1]));
+    OK(graphpool_free(lasting));
+}
+
+static void statistics_fit_older_and_newer_headers(void) {
+    struct { graphpool_stats known; uint64_t later; } out;
+    uint64_t address = allocate(24);
+    memset(&out, 0xff, sizeof out);
+    OK(graphpool_get_stats(0, &out.known, sizeof(uint64_t)));
+    CHECK(out.known.requested_bytes == 24 && out.known.allocated_bytes == UINT64_MAX);
+    OK(graphpool_get_stats(0, &out.known, sizeof out));
+    CHECK(out.known.live_blocks == 1 && out.later == 0);
+    OK(graphpool_free(address));
+}
+
+static void a_snapshot_has_the_history(void) {
+    static char text[MIB];
+    OK(graphpool_set_history(0, GRAPHPOOL_HISTORY_STACKS, 0, 0));
+    OK(graphpool_free(make_workspace()));
+    OK(graphpool_save_snapshot(0, "snapshot.json"));
+    OK(graphpool_set_history(0, GRAPHPOOL_HISTORY_OFF, 0, 0));
+    FILE *file = fopen("snapshot.json", "r");
+    CHECK(file && fread(text, 1, sizeof text - 1, file) > 0 && fclose(file) == 0);
+    CHECK(strstr(text, "free_requested") && strstr(text, "make_workspace"));
+    CHECK(remove("snapshot.json") == 0);
+}
+
+// As a C++ thread_local's destructor would, after the library's own thread-locals have gone.
+static void free_at_exit(void *address) {
+    OK(graphpool_free((uint64_t)address));
+    CHECK(graphpool_free((uint64_t)address) == GRAPHPOOL_STATUS_BAD_ADDRESS && graphpool_last_error());
+}
+
+static void *fail_and_exit(void *key) {
+    CHECK(*graphpool_last_error() == 0);
+    FAILS(graphpool_trim(-2), INVALID_ARGUMENT, "-2");
+    CHECK(pthread_setspecific(*(pthread_key_t *)key, (void *)allocate(64)) == 0);
+    return NULL;
+}
+
+static void each_thread_has_its_own_message(void) {
+    pthread_t thread;
+    pthread_key_t key;
+    FAILS(graphpool_trim(-1), INVALID_ARGUMENT, "-1");
+    CHECK(pthread_key_create(&key, free_at_exit) == 0);
+    CHECK(pthread_create(&thread, NULL, fail_and_exit, &key) == 0 && pthread_join(thread, NULL) == 0);
+    CHECK(strstr(graphpool_last_error(), "-1") != NULL);
+}
+
+static void a_graph_keeps_an_input_that_was_freed(void) {
+    void *context, *own, *graph, *executable;
+    graphpool_stream *wrapped;
+    graphpool_pool *pool;
+    graphpool_scope *scope;
+    uint64_t input = allocate(MIB), output;
+    unsigned char byte = 0;
+    CHECK((driver = dlopen("libcuda.so.1", RTLD_NOW)) != NULL);
+    DRIVER(cuDevicePrimaryCtxRetain, (void **, int), &context, 0);
+    DRIVER(cuCtxSetCurrent, (void *), context);
+    DRIVER(cuStreamCreate, (void **, unsigned), &own, 1);
+    DRIVER(cuMemsetD8Async, (uint64_t, unsigned char, size_t, void *), input, 7, MIB, cuda_stream);
+    OK(graphpool_stream_wrap(0, own, &wrapped));
+    OK(graphpool_pool_create(0, NULL, &pool));
+
+    DRIVER(cuStreamBeginCapture_v2, (void *, int), own, 0);
+    OK(graphpool_scope_attach(pool, wrapped, "copy", &scope));
+    OK(graphpool_allocate(wrapped, MIB, &output));
+    DRIVER(cuMemcpyDtoDAsync_v2, (uint64_t, uint64_t, size_t, void *), output, input, MIB, own);
+    OK(graphpool_scope_finish(scope, &output, 1));
+    DRIVER(cuStreamEndCapture, (void *, void **), own, &graph);
+    DRIVER(cuGraphInstantiateWithFlags, (void **, void *, uint64_t), &executable, graph, 0);
+    OK(graphpool_pool_check_live(pool, &output, 1));
+
+    OK(graphpool_free(input));
+    uint64_t next = allocate(MIB);
+    DRIVER(cuMemsetD8Async, (uint64_t, unsigned char, size_t, void *), next, 9, MIB, cuda_stream);
+    DRIVER(cuStreamSynchronize, (void *), cuda_stream);
+    DRIVER(cuGraphLaunch, (void *, void *), executable, own);
+    DRIVER(cuStreamSynchronize, (void *), own);
+    DRIVER(cuMemcpyDtoH_v2, (void *, uint64_t, size_t), &byte, output, 1);
+    CHECK(byte == 7);
+
+    DRIVER(cuGraphExecDestroy, (void *), executable);
+    DRIVER(cuGraphDestroy, (void *), graph);
+    OK(graphpool_free(next));
+    OK(graphpool_free(output));
+    OK(graphpool_pool_release(pool));
+    OK(graphpool_stream_release(wrapped));
+    // The driver lets go of what a graph owns on a thread of its own.
+    for (int tries = 0; tries < 500 && stats().reserved_bytes > 0; tries++) {
+        nanosleep(&(struct timespec){.tv_nsec = 10000000}, NULL);
+        OK(graphpool_trim(0));
+    }
+}
+
+#define RUN(test) run(test, #test)
+
+static void run(void (*test)(void), const char *name) {
+    test();
+    OK(graphpool_trim(0));
+    CHECK(stats().live_blocks == 0 && stats().reserved_bytes == 0);
+    printf("%s: ok\n", name);
+}
+
+int main(void) {
+    OK(graphpool_stream_create(0, &stream));
+    OK(graphpool_stream_get_cuda(stream, &cuda_stream));
+    RUN(blocks_are_counted_and_freed_once);
+    RUN(a_free_waits_for_a_recorded_stream);
+    RUN(mistakes_are_named);
+    RUN(the_limit_holds_until_it_is_lifted);
+    RUN(a_leak_is_reported_with_its_c_stack);
+    RUN(statistics_fit_older_and_newer_headers);
+    RUN(a_snapshot_has_the_history);
+    RUN(each_thread_has_its_own_message);
+    if (cuda_stream) RUN(a_graph_keeps_an_input_that_was_freed);
+    else puts("a_graph_keeps_an_input_that_was_freed: ignored, as there is no GPU");
+    OK(graphpool_stream_release(stream));
+}
