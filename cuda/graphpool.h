@@ -12,7 +12,7 @@
 // For `graphpool_set_history`: no events.
 #define GRAPHPOOL_HISTORY_OFF 0
 
-// For `graphpool_set_history`: events without stacks.
+// For `graphpool_set_history`: events that do not say who made the call.
 #define GRAPHPOOL_HISTORY_EVENTS 1
 
 // For `graphpool_set_history`: events, each with its stack.
@@ -59,7 +59,7 @@ typedef struct graphpool_stream graphpool_stream;
 typedef struct {
     // The sizes that were asked for, over the live blocks.
     uint64_t requested_bytes;
-    // The live blocks' sizes, each rounded up to 512 bytes.
+    // The live blocks' sizes, each rounded up to 512 bytes, and with its guard bytes if it has any.
     uint64_t allocated_bytes;
     // In blocks that were freed, but are pinned by a graph or wait for another stream.
     uint64_t pending_bytes;
@@ -111,6 +111,10 @@ graphpool_status graphpool_record_stream(uint64_t address, const graphpool_strea
 // Gives all idle memory back to the device. This is safe during captures.
 graphpool_status graphpool_trim(int32_t device);
 
+// Waits for the work that uses the device's memory, and reports any overrun or stale read as
+// `GRAPHPOOL_STATUS_CORRUPTION`. Only `GRAPHPOOL_CHECKS=full` finds those. Messages call this `Allocator::verify`.
+graphpool_status graphpool_verify(int32_t device);
+
 // Caps the reserved bytes. `UINT64_MAX` lifts the cap, and lowering it releases nothing by itself.
 graphpool_status graphpool_set_limit(int32_t device, uint64_t bytes);
 
@@ -151,8 +155,10 @@ graphpool_status graphpool_pool_release(graphpool_pool *pool);
 
 // Routes to `pool` the allocations of the capture that began on `stream`, forks included.
 //
-// The CUDA graph keeps its memory, and the outside blocks that it points into, until it, its
-// executables and their launches have gone. Graphs that share a pool must not run at the same time.
+// The CUDA graph keeps its memory until it, its executables and their launches have gone. It also keeps
+// the outside blocks that the audit finds. With checks off, or if the scope is abandoned, there is no
+// audit, so give those to `graphpool_record_stream` during the capture. Graphs that share a pool must
+// not run at the same time.
 //
 // # Safety
 // `name`, which reports call the graph, must be null or a string.
@@ -173,6 +179,8 @@ graphpool_status graphpool_scope_warm_up(const graphpool_pool *pool,
 
 // Checks that `outputs` are all that the scope has left live, and audits a capture's graph. The scope
 // ends whatever the result. Call this after a capture's last work, and before ending the capture.
+//
+// A warm-up that fails has no outputs, so free them too, or the pool's next scope reports them.
 //
 // # Safety
 // `outputs` must hold `count` values.
@@ -201,18 +209,21 @@ graphpool_status graphpool_pool_get_stats(const graphpool_pool *pool,
 graphpool_status graphpool_reset_peaks(int32_t device);
 
 // The message of this thread's latest failure, in UTF-8, or "" if it has had none. It stays valid until
-// the thread fails again or exits.
+// the thread fails again or exits. A failure in a thread's last destructors may leave no message.
 const char *graphpool_last_error(void);
 
 // Makes a stream that does not synchronise with the legacy default stream.
 graphpool_status graphpool_stream_create(int32_t device, graphpool_stream **out);
 
-// Makes a handle for a `CUstream` or `cudaStream_t`. Null is the legacy default stream.
+// Makes a handle for a `CUstream` or `cudaStream_t`. Null is always the legacy default stream, however
+// the caller was compiled. A handle for `cudaStreamPerThread` means the stream of whichever thread uses it.
 //
 // # Safety
 // The stream must be of the device's primary context, and must never be destroyed: freed memory may
 // wait for it long after the handle has gone.
-graphpool_status graphpool_stream_wrap(int32_t device, void *cuda_stream, graphpool_stream **out);
+graphpool_status graphpool_stream_wrap(int32_t device,
+                                       void *cuda_stream,
+                                       graphpool_stream **out);
 
 // Gives the `CUstream` to queue work on, valid while the handle lives, or null on the host device.
 graphpool_status graphpool_stream_get_cuda(const graphpool_stream *stream, void **out);

@@ -21,7 +21,7 @@ compile -o "$folder/capi-static" "$built/libgraphpool.a" -Wl,--gc-sections,--com
 [ $# -eq 0 ] || exit 0
 
 cd "$folder"
-for checks in audit full; do
+for checks in off audit full; do
     GRAPHPOOL_CHECKS=$checks ./capi-shared
     GRAPHPOOL_CHECKS=$checks ./capi-static
 done

@@ -52,6 +52,13 @@ pub struct Holder {
     pub bytes: u64,
 }
 
+/// What `site` is part of, if it is a line of ours that stands for all its callers.
+fn gateway(site: &Location<'_>) -> Option<&'static str> {
+    let source = site.file().strip_prefix(file!().strip_suffix("report/out_of_memory.rs")?)?;
+    let gateways = [("interop/capi/", "the C ABI"), ("interop/hook/", "the hook")];
+    gateways.into_iter().find(|(folder, _)| source.starts_with(folder)).map(|(_, name)| name)
+}
+
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "out of memory: pool {:?} was asked for {}\n  ", self.pool, Bytes(self.request))?;
@@ -74,11 +81,15 @@ impl fmt::Display for OutOfMemory {
         }
         for Holder { site, pool, blocks, bytes } in &self.holders {
             let (bytes, noun) = (Bytes(*bytes), agree(*blocks, "block", "blocks"));
-            write!(
-                f,
-                "\n  {bytes} in {blocks} {noun} of pool {pool:?}, allocated at {}:{}",
-                site.file(),
-                site.line()
+            write!(f, "\n  {bytes} in {blocks} {noun} of pool {pool:?}, allocated ")?;
+            match gateway(site) {
+                Some(gateway) => write!(f, "through {gateway}")?,
+                None => write!(f, "at {}:{}", site.file(), site.line())?,
+            }
+        }
+        if self.holders.iter().any(|holder| gateway(holder.site).is_some()) {
+            f.write_str(
+                "\nhelp: to see who holds those, record a history with stacks and save a snapshot",
             )?;
         }
         if self.hidden_by_capture {

@@ -26,6 +26,11 @@ static void check(int holds, const char *condition, int line) {
     }
 }
 
+static int checks_are(const char *level) {
+    const char *checks = getenv("GRAPHPOOL_CHECKS");
+    return checks && strcmp(checks, level) == 0;
+}
+
 static graphpool_stats stats(void) {
     graphpool_stats stats;
     OK(graphpool_get_stats(0, &stats, sizeof stats));
@@ -73,6 +78,9 @@ static void mistakes_are_named(void) {
     FAILS(graphpool_allocate(stream, (size_t)-8, &address), INVALID_ARGUMENT, "negative size");
     FAILS(graphpool_trim(-1), INVALID_ARGUMENT, "`device` is -1");
     CHECK(graphpool_pool_create(4096, NULL, &pool) == GRAPHPOOL_STATUS_DEVICE && !pool);
+    graphpool_stats unread = {.live_blocks = 1};
+    FAILS(graphpool_pool_get_stats(NULL, &unread, sizeof unread), INVALID_ARGUMENT, "`pool`");
+    CHECK(unread.live_blocks == 0);
     FAILS(graphpool_set_history(0, 7, 0, 0), INVALID_ARGUMENT, "`level` is 7");
     FAILS(graphpool_save_snapshot(0, "no/such/folder"), FILE, "no/such/folder");
     OK(graphpool_pool_create(0, NULL, &pool));
@@ -84,9 +92,11 @@ static void mistakes_are_named(void) {
 }
 
 static void the_limit_holds_until_it_is_lifted(void) {
-    uint64_t address;
+    uint64_t address, held = allocate(MIB);
     OK(graphpool_set_limit(0, 8 * MIB));
     FAILS(graphpool_allocate(stream, 16 * MIB, &address), OUT_OF_MEMORY, "16.0 MiB");
+    CHECK(strstr(graphpool_last_error(), "allocated through the C ABI") != NULL);
+    OK(graphpool_free(held));
     OK(graphpool_set_limit(0, UINT64_MAX));
     OK(graphpool_free(allocate(16 * MIB)));
 }
@@ -163,16 +173,25 @@ static void each_thread_has_its_own_message(void) {
     CHECK(strstr(graphpool_last_error(), "-1") != NULL);
 }
 
+static void an_overrun_is_reported(void) {
+    uint64_t address = allocate(1024);
+    OK(graphpool_verify(0));
+    if (cuda_stream) {
+        DRIVER(cuMemsetD8Async, (uint64_t, unsigned char, size_t, void *), address, 0, 1025, cuda_stream);
+    } else {
+        memset((void *)address, 0, 1025);
+    }
+    FAILS(graphpool_verify(0), CORRUPTION, "main.c:");
+    OK(graphpool_free(address));
+}
+
 static void a_graph_keeps_an_input_that_was_freed(void) {
-    void *context, *own, *graph, *executable;
+    void *own, *graph, *executable;
     graphpool_stream *wrapped;
     graphpool_pool *pool;
     graphpool_scope *scope;
     uint64_t input = allocate(MIB), output;
     unsigned char byte = 0;
-    CHECK((driver = dlopen("libcuda.so.1", RTLD_NOW)) != NULL);
-    DRIVER(cuDevicePrimaryCtxRetain, (void **, int), &context, 0);
-    DRIVER(cuCtxSetCurrent, (void *), context);
     DRIVER(cuStreamCreate, (void **, unsigned), &own, 1);
     DRIVER(cuMemsetD8Async, (uint64_t, unsigned char, size_t, void *), input, 7, MIB, cuda_stream);
     OK(graphpool_stream_wrap(0, own, &wrapped));
@@ -182,6 +201,7 @@ static void a_graph_keeps_an_input_that_was_freed(void) {
     OK(graphpool_scope_attach(pool, wrapped, "copy", &scope));
     OK(graphpool_allocate(wrapped, MIB, &output));
     DRIVER(cuMemcpyDtoDAsync_v2, (uint64_t, uint64_t, size_t, void *), output, input, MIB, own);
+    if (checks_are("off")) OK(graphpool_record_stream(input, wrapped));
     OK(graphpool_scope_finish(scope, &output, 1));
     DRIVER(cuStreamEndCapture, (void *, void **), own, &graph);
     DRIVER(cuGraphInstantiateWithFlags, (void **, void *, uint64_t), &executable, graph, 0);
@@ -221,6 +241,12 @@ static void run(void (*test)(void), const char *name) {
 int main(void) {
     OK(graphpool_stream_create(0, &stream));
     OK(graphpool_stream_get_cuda(stream, &cuda_stream));
+    if (cuda_stream) {
+        void *context;
+        CHECK((driver = dlopen("libcuda.so.1", RTLD_NOW)) != NULL);
+        DRIVER(cuDevicePrimaryCtxRetain, (void **, int), &context, 0);
+        DRIVER(cuCtxSetCurrent, (void *), context);
+    }
     RUN(blocks_are_counted_and_freed_once);
     RUN(a_free_waits_for_a_recorded_stream);
     RUN(mistakes_are_named);
@@ -229,6 +255,7 @@ int main(void) {
     RUN(statistics_fit_older_and_newer_headers);
     RUN(a_snapshot_has_the_history);
     RUN(each_thread_has_its_own_message);
+    if (checks_are("full")) RUN(an_overrun_is_reported);
     if (cuda_stream) RUN(a_graph_keeps_an_input_that_was_freed);
     else puts("a_graph_keeps_an_input_that_was_freed: ignored, as there is no GPU");
     OK(graphpool_stream_release(stream));

@@ -10,7 +10,7 @@ use crate::history::{HistoryOptions, Level};
 
 /// For `graphpool_set_history`: no events.
 pub const GRAPHPOOL_HISTORY_OFF: u32 = 0;
-/// For `graphpool_set_history`: events without stacks.
+/// For `graphpool_set_history`: events that do not say who made the call.
 pub const GRAPHPOOL_HISTORY_EVENTS: u32 = 1;
 /// For `graphpool_set_history`: events, each with its stack.
 pub const GRAPHPOOL_HISTORY_STACKS: u32 = 2;
@@ -19,6 +19,13 @@ pub const GRAPHPOOL_HISTORY_STACKS: u32 = 2;
 #[unsafe(no_mangle)]
 pub extern "C" fn graphpool_trim(device: i32) -> Status {
     guard(|| Ok(allocator(device)?.trim().map(drop)?))
+}
+
+/// Waits for the work that uses the device's memory, and reports any overrun or stale read as
+/// `GRAPHPOOL_STATUS_CORRUPTION`. Only `GRAPHPOOL_CHECKS=full` finds those. Messages call this `Allocator::verify`.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_verify(device: i32) -> Status {
+    guard(|| Ok(allocator(device)?.verify()?))
 }
 
 /// Caps the reserved bytes. `UINT64_MAX` lifts the cap, and lowering it releases nothing by itself.

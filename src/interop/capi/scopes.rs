@@ -35,8 +35,10 @@ fn begin(
 
 /// Routes to `pool` the allocations of the capture that began on `stream`, forks included.
 ///
-/// The CUDA graph keeps its memory, and the outside blocks that it points into, until it, its
-/// executables and their launches have gone. Graphs that share a pool must not run at the same time.
+/// The CUDA graph keeps its memory until it, its executables and their launches have gone. It also keeps
+/// the outside blocks that the audit finds. With checks off, or if the scope is abandoned, there is no
+/// audit, so give those to `graphpool_record_stream` during the capture. Graphs that share a pool must
+/// not run at the same time.
 ///
 /// # Safety
 /// `name`, which reports call the graph, must be null or a string.
@@ -73,6 +75,8 @@ pub unsafe extern "C" fn graphpool_scope_warm_up(
 
 /// Checks that `outputs` are all that the scope has left live, and audits a capture's graph. The scope
 /// ends whatever the result. Call this after a capture's last work, and before ending the capture.
+///
+/// A warm-up that fails has no outputs, so free them too, or the pool's next scope reports them.
 ///
 /// # Safety
 /// `outputs` must hold `count` values.

@@ -10,7 +10,7 @@ use crate::Stats;
 pub struct Counters {
     /// The sizes that were asked for, over the live blocks.
     pub requested_bytes: u64,
-    /// The live blocks' sizes, each rounded up to 512 bytes.
+    /// The live blocks' sizes, each rounded up to 512 bytes, and with its guard bytes if it has any.
     pub allocated_bytes: u64,
     /// In blocks that were freed, but are pinned by a graph or wait for another stream.
     pub pending_bytes: u64,
@@ -38,12 +38,19 @@ pub struct Counters {
     pub snapshots: u64,
 }
 
-/// Fills `size` bytes, with zeros for the fields of later releases.
+/// Fills `size` bytes, with zeros for the fields of later releases, and for all if `read` fails.
 ///
 /// # Safety
 /// `out` must be null, or have room for `size` bytes.
-unsafe fn write(stats: Stats, out: *mut Counters, size: usize) -> Result<(), Failure> {
+unsafe fn write(
+    out: *mut Counters,
+    size: usize,
+    read: impl FnOnce() -> Result<Stats, Failure>,
+) -> Result<(), Failure> {
     let out = required("out", std::ptr::NonNull::new(out))?.cast::<u8>();
+    // SAFETY: `out` has room.
+    unsafe { out.write_bytes(0, size) };
+    let stats = read()?;
     let counters = Counters {
         requested_bytes: stats.requested_bytes,
         allocated_bytes: stats.allocated_bytes,
@@ -62,10 +69,7 @@ unsafe fn write(stats: Stats, out: *mut Counters, size: usize) -> Result<(), Fai
     };
     let known = size.min(size_of::<Counters>());
     // SAFETY: `out` has room, and `counters` is a local with no padding and at least `known` bytes.
-    unsafe {
-        out.write_bytes(0, size);
-        out.as_ptr().copy_from_nonoverlapping((&raw const counters).cast(), known);
-    }
+    unsafe { out.as_ptr().copy_from_nonoverlapping((&raw const counters).cast(), known) };
     Ok(())
 }
 
@@ -80,7 +84,7 @@ pub unsafe extern "C" fn graphpool_get_stats(
     size: usize,
 ) -> Status {
     // SAFETY: the caller's duty.
-    guard(|| unsafe { write(allocator(device)?.stats(), out, size) })
+    guard(|| unsafe { write(out, size, || Ok(allocator(device)?.stats())) })
 }
 
 /// Gives the statistics of one pool.
@@ -94,7 +98,7 @@ pub unsafe extern "C" fn graphpool_pool_get_stats(
     size: usize,
 ) -> Status {
     // SAFETY: the caller's duty.
-    guard(|| unsafe { write(required("pool", pool)?.0.stats(), out, size) })
+    guard(|| unsafe { write(out, size, || Ok(required("pool", pool)?.0.stats())) })
 }
 
 /// Lowers the device's peaks to the current values.

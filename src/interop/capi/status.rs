@@ -99,7 +99,7 @@ fn keep(Failure(status, message): Failure) -> Status {
 }
 
 /// The message of this thread's latest failure, in UTF-8, or "" if it has had none. It stays valid until
-/// the thread fails again or exits.
+/// the thread fails again or exits. A failure in a thread's last destructors may leave no message.
 #[unsafe(no_mangle)]
 pub extern "C" fn graphpool_last_error() -> *const c_char {
     MESSAGE.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())

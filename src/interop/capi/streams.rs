@@ -34,7 +34,8 @@ pub extern "C" fn graphpool_stream_create(
     })
 }
 
-/// Makes a handle for a `CUstream` or `cudaStream_t`. Null is the legacy default stream.
+/// Makes a handle for a `CUstream` or `cudaStream_t`. Null is always the legacy default stream, however
+/// the caller was compiled. A handle for `cudaStreamPerThread` means the stream of whichever thread uses it.
 ///
 /// # Safety
 /// The stream must be of the device's primary context, and must never be destroyed: freed memory may
