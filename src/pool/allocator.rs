@@ -159,6 +159,11 @@ impl Allocator {
         self.core().limit()
     }
 
+    /// The most that it could reserve: its limit, or the whole device.
+    pub(crate) fn ceiling(&self) -> u64 {
+        self.core().ceiling()
+    }
+
     /// The statistics of all pools together.
     ///
     /// This adds up one set of counters for each stream and private pool. It looks at no block, and

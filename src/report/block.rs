@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::path::Path;
 
-use super::Bytes;
+use super::{Bytes, own_source};
 
 /// A block, as a report describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -37,10 +37,7 @@ impl BlockInfo {
     /// The file and the line of the code that asked for it. That is its [`site`](Self::site), unless it came
     /// through the hook or the C ABI: then it is the first place in its stack that is not in cudarc or candle.
     pub fn place(&self) -> (&str, u32) {
-        let is_ours = file!()
-            .strip_suffix("report/block.rs")
-            .is_some_and(|ours| self.site.file().starts_with(ours));
-        let user = Frame::of_user(&self.stack).filter(|_| is_ours);
+        let user = own_source(self.site).and_then(|_| Frame::of_user(&self.stack));
         user.and_then(|frame| Some((frame.path()?, frame.line?)))
             .unwrap_or((self.site.file(), self.site.line()))
     }

@@ -10,6 +10,7 @@ mod overwritten;
 mod retained;
 
 use std::fmt;
+use std::panic::Location;
 
 pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity, Upload};
 pub use block::{BlockInfo, Frame};
@@ -49,6 +50,11 @@ impl fmt::Display for Quoted<'_> {
         let bare = self.0.strip_prefix('"').and_then(|name| name.strip_suffix('"'));
         write!(f, "{:?}", bare.unwrap_or(self.0))
     }
+}
+
+/// The file of `site` within our own `src/`, if it is there.
+fn own_source<'a>(site: &'a Location<'_>) -> Option<&'a str> {
+    site.file().strip_prefix(file!().strip_suffix("report/mod.rs")?)
 }
 
 /// `one` for a count of one, and otherwise `many`.

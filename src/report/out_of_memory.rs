@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 
-use super::{Bytes, agree};
+use super::{Bytes, agree, own_source};
 
 /// Why a request could not be met. Sizes are in bytes, and cover all pools of the allocator.
 ///
@@ -54,7 +54,7 @@ pub struct Holder {
 
 /// What `site` is part of, if it is a line of ours that stands for all its callers.
 fn gateway(site: &Location<'_>) -> Option<&'static str> {
-    let source = site.file().strip_prefix(file!().strip_suffix("report/out_of_memory.rs")?)?;
+    let source = own_source(site)?;
     let gateways = [("interop/capi/", "the C ABI"), ("interop/hook/", "the hook")];
     gateways.into_iter().find(|(folder, _)| source.starts_with(folder)).map(|(_, name)| name)
 }

@@ -147,8 +147,7 @@ impl Dumps {
 
 /// The fraction that `allocator` has reserved of what it could.
 fn usage(allocator: &Allocator) -> f64 {
-    let most = allocator.limit().unwrap_or(u64::MAX).min(allocator.device().capacity());
-    allocator.stats().reserved_bytes as f64 / most.max(1) as f64
+    allocator.stats().reserved_bytes as f64 / allocator.ceiling().max(1) as f64
 }
 
 /// Cuts `snapshot` to fit under `cap` beside the dump that is `kept`, and returns its size.
