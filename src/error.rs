@@ -106,7 +106,7 @@ pub enum Error {
 
     /// A restore needs bytes that it cannot take from the block that has them.
     #[error(
-        "cannot restore the output at {address:#x}: another block owns its bytes\nhelp: drop the later blocks that are raw addresses or outputs of attached captures"
+        "cannot restore the output at {address:#x}: another block owns its bytes, or they have been released\nhelp: free the later blocks that a restore cannot take, and keep the graph that made this one"
     )]
     #[non_exhaustive]
     RestoreConflict {
@@ -200,6 +200,16 @@ pub enum Error {
         graph: String,
     },
 
+    /// A pool takes either [`raw::Scope`](crate::raw::Scope)s or other captures and warm-ups, but not both.
+    #[error(
+        "pool {pool:?} cannot take both scopes that route by a predicate and other captures\nhelp: use a pool for each"
+    )]
+    #[non_exhaustive]
+    MixedScopes {
+        /// The pool's name.
+        pool: String,
+    },
+
     /// CUDA cannot capture the legacy default stream.
     #[error(
         "the legacy default stream cannot be captured\nhelp: use a stream of your own, or the per-thread stream"
@@ -242,6 +252,16 @@ pub enum Error {
     NotHooked {
         /// Why not.
         reason: &'static str,
+    },
+
+    /// graphpool could not be made libtorch's allocator. libtorch is as it was.
+    #[error("cannot install the libtorch adapter {adapter:?}: {reason}")]
+    #[non_exhaustive]
+    NotInstalled {
+        /// The library that was to be loaded.
+        adapter: std::path::PathBuf,
+        /// Why not.
+        reason: String,
     },
 
     /// The driver, or the host device, refused a call.

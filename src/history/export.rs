@@ -7,7 +7,7 @@ use ahash::{AHashMap, AHashSet};
 
 use super::names::Names;
 use super::ring::{Chunk, Origin, Record, Site, Source};
-use super::{History, SnapshotOptions, Tape, clock};
+use super::{Context, History, Interned, SnapshotOptions, Tape, clock};
 use crate::snapshot::{Action, Event, Missing, PoolIndex, PoolInfo, Snapshot, StackId};
 
 /// A snapshot in the making. Tapes are copied under their locks, and all else is done with none held.
@@ -18,16 +18,26 @@ pub(crate) struct Export {
     horizon: Option<u64>,
     missing: Missing,
     pools: Vec<PoolInfo>,
-    pool_indices: AHashMap<u64, PoolIndex>,
+    pool_indices: AHashMap<(u64, u64), PoolIndex>,
     names: Names,
+    contexts: Contexts,
+}
+
+/// What a snapshot has no place for.
+#[derive(Default)]
+pub(crate) struct Contexts {
+    /// By address.
+    pub blocks: AHashMap<u64, Context>,
+    /// By position in the snapshot's events.
+    pub events: AHashMap<usize, Context>,
 }
 
 impl Export {
     pub(crate) fn new(options: SnapshotOptions) -> Self {
-        let (chunks, copied, horizon, missing, pool_indices) = Default::default();
+        let (chunks, copied, horizon, missing, pool_indices, contexts) = Default::default();
         let pools = vec![PoolInfo { name: Some("default".into()), ..PoolInfo::default() }];
         let names = Names::new(options.symbols);
-        Self { options, chunks, copied, horizon, missing, pools, pool_indices, names }
+        Self { options, chunks, copied, horizon, missing, pools, pool_indices, names, contexts }
     }
 
     /// Copies the events of `tape`, which must be in the same state as the segments of its lane.
@@ -50,11 +60,11 @@ impl Export {
 
     /// The pool of the lane that `source` describes. One that has closed has no `name`.
     pub(crate) fn pool(&mut self, source: Source, name: Option<&str>) -> PoolIndex {
-        if !source.is_private {
+        if source.pool == (0, 0) {
             return PoolIndex::default();
         }
-        *self.pool_indices.entry(source.tape).or_insert_with(|| {
-            self.pools.push(PoolInfo { id: (0, source.tape), name: name.map(str::to_owned) });
+        *self.pool_indices.entry(source.pool).or_insert_with(|| {
+            self.pools.push(PoolInfo { id: source.pool, name: name.map(str::to_owned) });
             PoolIndex::new(self.pools.len() - 1)
         })
     }
@@ -74,14 +84,18 @@ impl Export {
         self.names.stack(Some(site), addresses)
     }
 
+    pub(crate) fn add_context(&mut self, block: u64, context: Option<&Context>) {
+        self.contexts.blocks.extend(context.map(|context| (block, context.clone())));
+    }
+
     /// The snapshot, but for its device and segments.
-    pub(crate) fn finish(mut self, history: &History) -> Snapshot {
+    pub(crate) fn finish(mut self, history: &History) -> (Snapshot, Contexts) {
         let mut snapshot = Snapshot::default();
         if self.options.history {
             self.add_events(history, &mut snapshot);
         }
-        let Self { pools, missing, names, .. } = self;
-        Snapshot { pools, missing, stacks: Arc::new(names.stacks), ..snapshot }
+        let Self { pools, missing, names, contexts, .. } = self;
+        (Snapshot { pools, missing, stacks: Arc::new(names.stacks), ..snapshot }, contexts)
     }
 
     fn add_events(&mut self, history: &History, snapshot: &mut Snapshot) {
@@ -116,6 +130,8 @@ impl Export {
                     NonZeroU32::new(snapshot.notes.len() as u32)
                 })
             });
+            let context = record.origin.stack.as_ref().and_then(Interned::context).cloned();
+            self.contexts.events.extend(context.map(|context| (snapshot.events.len(), context)));
             let time_us = clock::unix_us(record.time);
             snapshot.events.push(Event { action, time_us, note, ..self.event(record, *source) });
         }

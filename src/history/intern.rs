@@ -3,6 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
+use super::context::{CONTEXT_BYTES, Context};
+
 /// What the host's allocator takes for an [`Entry`] and its counts.
 const ENTRY_BYTES: usize = size_of::<Entry>() + 16 + HEADER_BYTES;
 
@@ -56,10 +58,27 @@ pub(crate) struct Interned(Arc<Entry>);
 
 struct Entry {
     addresses: Box<[usize]>,
+    context: Option<Context>,
     _charge: Charge,
 }
 
 impl Interned {
+    /// One that no [`Interner`] knows. `None` if `budget` has no room for it.
+    pub(super) fn new(
+        addresses: &[usize],
+        context: Option<Context>,
+        budget: &Arc<Budget>,
+    ) -> Option<Self> {
+        let foreign = context.as_ref().map_or(0, |_| CONTEXT_BYTES);
+        let charge =
+            budget.charge(ENTRY_BYTES + size_of_val(addresses) + HEADER_BYTES + foreign, 1)?;
+        Some(Self(Arc::new(Entry { addresses: addresses.into(), context, _charge: charge })))
+    }
+
+    pub(crate) fn context(&self) -> Option<&Context> {
+        self.0.context.as_ref()
+    }
+
     pub(crate) fn addresses(&self) -> &[usize] {
         &self.0.addresses
     }
@@ -95,8 +114,7 @@ impl Interner {
         if let Some(entry) = entries.find(|entry| *entry.addresses == *addresses) {
             return Some(Interned(entry));
         }
-        let charge = budget.charge(ENTRY_BYTES + size_of_val(addresses) + HEADER_BYTES, 1)?;
-        let entry = Arc::new(Entry { addresses: addresses.into(), _charge: charge });
+        let Interned(entry) = Interned::new(addresses, None, budget)?;
         if let Some(set) = &mut set {
             let vacant = set.iter().position(|slot| slot.1.strong_count() == 0);
             self.collisions += usize::from(vacant.is_none());

@@ -19,6 +19,7 @@
 // Each lane writes to its own `Tape`, under the lock that it holds anyway, and trades a full chunk
 // for an empty one at the shared `Ring`. An export merges the chunks by time.
 mod clock;
+mod context;
 mod export;
 mod intern;
 mod names;
@@ -34,7 +35,8 @@ mod tape;
 mod tests;
 mod unwind;
 
-pub(crate) use export::Export;
+pub(crate) use context::Context;
+pub(crate) use export::{Contexts, Export};
 pub(crate) use intern::Interned;
 pub use options::{HistoryOptions, Level, SnapshotOptions};
 pub(crate) use ring::{Origin, Source};

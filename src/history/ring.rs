@@ -36,10 +36,11 @@ pub(super) struct Record {
 /// What all the events of one tape have in common.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Source {
-    /// Unique in the process, and not 0, so that it can number a private pool.
+    /// Unique in the process.
     pub tape: u64,
     pub stream: u64,
-    pub is_private: bool,
+    /// As [`PoolInfo::id`](crate::snapshot::PoolInfo::id).
+    pub pool: (u64, u64),
 }
 
 /// Consecutive records of one tape. One with no slots stands for none.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::intern::{Interned, Interner};
 use super::ring::{Chunk, Origin, Site, Source};
-use super::{Control, History};
+use super::{Context, Control, History};
 use crate::snapshot::Action;
 
 pub(crate) struct Tape {
@@ -108,8 +108,12 @@ impl Tape {
             return None;
         }
         loop {
-            if let Some(stack) = self.interner.intern(addresses, &self.history.budget) {
-                return Some(stack);
+            let stack = match Context::current() {
+                None => self.interner.intern(addresses, &self.history.budget),
+                context => Interned::new(addresses, context, &self.history.budget),
+            };
+            if stack.is_some() {
+                return stack;
             }
             let mut ring = self.history.ring.lock();
             if !ring.strip_oldest() {

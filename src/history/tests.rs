@@ -18,7 +18,7 @@ impl Desk {
         history.resize(options);
         let start = |tape| {
             let mut new = Tape::new(history.clone());
-            new.start(Source { tape, stream: tape, is_private: false }, 0, 0);
+            new.start(Source { tape, stream: tape, pool: (0, 0) }, 0, 0);
             new.follow(&history.control(), 0);
             new
         };
@@ -29,7 +29,7 @@ impl Desk {
         let mut export = Export::new(SnapshotOptions::default().symbols(false));
         self.tapes.iter().for_each(|tape| export.copy(&self.history, tape));
         export.copy_rest(&self.history);
-        export.finish(&self.history)
+        export.finish(&self.history).0
     }
 }
 

@@ -17,7 +17,7 @@ use super::routes::{self, Target};
 use super::waitlist::Fences;
 use crate::device::{CaptureStatus, DeviceErrorKind, DeviceResult, PAGE, Patience, Stream};
 use crate::heap::MAX_LEN;
-use crate::history::{Addresses, Stack, unwind};
+use crate::history::{Addresses, Context, Stack, unwind};
 use crate::{Checks, Error, Result};
 
 /// A new block and its address.
@@ -61,14 +61,21 @@ impl Core {
         }
         let mut stack = Addresses::new();
         let mut order = self.route(request, stream)?;
+        let _context;
         if order.keeps_stack || self.history.takes_stacks() {
             unwind(&mut stack);
-            order.stack = &stack;
+            (order.stack, _context) = (&stack, Context::gather(false));
         }
         if order.request.guarded {
             return self.allocate_guarded(order).map(Some);
         }
-        self.take_or_grow(&mut order).map(Some)
+        match (self.take_or_grow(&mut order), order.place) {
+            // Another thread has ended the scope since the request was routed.
+            (Err(Error::NotCapturing), Place::Capture(Target { filtered: true, .. })) => {
+                self.allocate_slowly(request, stream)
+            }
+            (taken, _) => taken.map(Some),
+        }
     }
 
     pub(super) fn take_or_grow(self: &Arc<Self>, order: &mut Order<'_>) -> Result<Taken> {
@@ -95,8 +102,11 @@ impl Core {
     fn route<'a>(&self, mut request: Request, stream: &'a Stream) -> Result<Order<'a>> {
         let capture = if self.routes.any() { stream.capture_id()? } else { None };
         // A warm-up runs for real, so to it a persistent block is just an ordinary one.
-        let routed = |_: &Target| capture.is_some() || !routes::is_persistent();
-        let target = self.routes.target(capture, stream.key()).filter(routed);
+        let target = match self.routes.target(capture, stream.key()) {
+            _ if capture.is_none() && routes::is_persistent() => None,
+            None => self.routes.filtered(self.id, capture, stream)?,
+            target => target,
+        };
         let place = match target {
             None => Place::Stream,
             Some(target) if routes::is_persistent() => Place::Persistent(target),
@@ -280,7 +290,8 @@ impl Order<'_> {
                 writer: None,
                 stream: self.stream.bind(),
                 stack: std::mem::take(&mut stack),
-                claimed: false,
+                context: Context::current(),
+                claimed: target.filtered,
                 branches: BranchSet::new(),
             }));
         }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::block::Request;
 use super::core::Core;
 use super::{Backing, Buffer, Checks, Stats, directory, reclaim, routes};
+use crate::history::Context;
 use crate::{Device, Result, Stream};
 
 /// A caching, stream-ordered allocator for one device. Clones are the same allocator, and any thread
@@ -131,6 +132,7 @@ impl Allocator {
         loop {
             let result = self.core().trim();
             let again = device.sweep();
+            Context::sweep();
             released += result?;
             if !again {
                 return Ok(released);

@@ -11,7 +11,7 @@ use super::overwrites::Writer;
 use super::waitlist::Streams;
 use crate::device::BoundStream;
 use crate::heap::{ALIGN, NodeId};
-use crate::history::{Interned, Stack};
+use crate::history::{Context, Interned, Stack};
 
 /// Blocks up to this size have an arena to themselves. Many of them outlive their large neighbours,
 /// and each would split a hole that a large block could have used.
@@ -74,6 +74,7 @@ pub(super) struct Block {
 }
 
 /// What is known about a block that was allocated in a capture.
+#[derive(Clone)]
 pub(super) struct Birth {
     pub graph: u64,
     /// `None` if nothing tells us when it is written: it is persistent, or its capture attached.
@@ -81,7 +82,8 @@ pub(super) struct Birth {
     /// The stream that it was allocated on.
     pub stream: BoundStream,
     pub stack: Stack,
-    /// An output of that graph accounts for it.
+    pub context: Option<Context>,
+    /// An output of that graph accounts for it, or its scope has no outputs.
     pub claimed: bool,
     /// The branches of that capture that have used it.
     pub branches: BranchSet,
@@ -134,6 +136,11 @@ impl Block {
     /// The graph that writes it at every replay.
     pub(super) fn writer(&self) -> Option<&Arc<Writer>> {
         self.birth.as_ref()?.writer.as_ref()
+    }
+
+    pub(super) fn context(&self) -> Option<&Context> {
+        let born = self.birth.as_ref().and_then(|birth| birth.context.as_ref());
+        born.or_else(|| self.stack.as_ref()?.context())
     }
 
     #[inline]

@@ -54,10 +54,11 @@ pub(super) struct Branches {
 }
 
 impl Branches {
-    pub(super) fn new(origin: &Stream) -> Self {
+    /// The first stream that it sees is the capture's own.
+    pub(super) fn new() -> Self {
         Self {
-            streams: vec![origin.bind()],
-            indices: AHashMap::from([(origin.key(), 0)]),
+            streams: Vec::new(),
+            indices: AHashMap::new(),
             ancestry: Ancestry::default(),
             releases: vec![Release {
                 users: smallvec![0],
@@ -72,15 +73,24 @@ impl Branches {
     }
 
     pub(super) fn branch_of(&mut self, stream: &Stream) -> usize {
+        let known = self.indices.get(&stream.key()).copied();
+        known.unwrap_or_else(|| self.branch_of_bound(&stream.bind()))
+    }
+
+    pub(super) fn branch_of_bound(&mut self, stream: &BoundStream) -> usize {
         let next = self.streams.len();
         let branch = *self.indices.entry(stream.key()).or_insert(next);
         if branch == next {
-            self.streams.push(stream.bind());
+            self.streams.push(stream.clone());
             if next == 1 {
                 self.releases[0] = self.release_now(smallvec![0]);
             }
         }
         branch
+    }
+
+    pub(super) fn streams(&self) -> &[BoundStream] {
+        &self.streams
     }
 
     pub(super) fn all(&self) -> BranchSet {
@@ -111,11 +121,19 @@ impl Branches {
 
     /// Notes that `users` have finished with `span`.
     pub(super) fn freed(&mut self, span: Range<u64>, users: BranchSet) {
-        if self.streams.len() > 1 {
-            let release = self.release_now(users);
-            self.releases.push(release);
-        }
-        self.freed.insert(span, self.releases.len() - 1);
+        let release = if self.streams.len() > 1 { self.add_release(users) } else { 0 };
+        self.freed.insert(span, release);
+    }
+
+    /// Real work has no graph to read and may go on for ever, so its releases, which are all alike, are kept once.
+    fn add_release(&mut self, users: BranchSet) -> usize {
+        let new = self.release_now(users);
+        let is_alike = |old: &Release| old.users == new.users && old.unread == old.users;
+        let alike = (new.unread == new.users).then(|| self.releases.iter().rposition(is_alike));
+        alike.flatten().unwrap_or_else(|| {
+            self.releases.push(new);
+            self.releases.len() - 1
+        })
     }
 
     pub(super) fn off_limits(&self) -> &RangeSet<u64> {

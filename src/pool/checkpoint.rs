@@ -35,7 +35,7 @@ impl Pool {
     ///
     /// Every other output becomes transient: its handles stay, and work until a replay overwrites it.
     /// Raw addresses and the outputs of attached captures cannot be checked in that way, so they stay
-    /// live, and it is an [`Error::RestoreConflict`] if one is in the way. A block that is nobody's
+    /// live, and it is an [`Error::RestoreConflict`] if one is in the way; [`raw::Checkpoint`](crate::raw::Checkpoint) frees and revives addresses. A block that is nobody's
     /// output is an [`Error::Leak`]. A restore that fails changes nothing.
     ///
     /// ```
@@ -81,13 +81,7 @@ impl Pool {
             }
         });
 
-        lane.detach(&demoted);
-        if let Err(done) = lane.attach(&mut promoted) {
-            lane.detach(&promoted[..done]);
-            let undone = lane.attach(&mut demoted);
-            debug_assert!(undone.is_ok());
-            return Err(Error::RestoreConflict { address: promoted[done].0 });
-        }
+        lane.exchange(&mut demoted, &mut promoted)?;
         lane.account_for(&demoted, &promoted);
         Ok(!demoted.is_empty() || !promoted.is_empty())
     }
@@ -135,6 +129,17 @@ impl Lane {
         }
     }
 
+    /// Takes their spans from `demoted` and gives `promoted` theirs, or does neither.
+    pub(super) fn exchange(&mut self, demoted: &mut Moved, promoted: &mut Moved) -> Result<()> {
+        self.detach(demoted);
+        self.attach(promoted).map_err(|done| {
+            self.detach(&promoted[..done]);
+            let undone = self.attach(demoted);
+            debug_assert!(undone.is_ok());
+            Error::RestoreConflict { address: promoted[done].0 }
+        })
+    }
+
     fn detach(&mut self, blocks: &Moved) {
         for run in blocks.chunk_by(|a, b| a.1.arena() == b.1.arena()) {
             self.arenas[run[0].1.arena()].heap.detach(run.iter().map(|(_, slot)| slot.node()));
@@ -157,7 +162,7 @@ impl Lane {
     }
 
     /// Does the bookkeeping for blocks whose spans have been moved.
-    fn account_for(&mut self, demoted: &Moved, promoted: &Moved) {
+    pub(super) fn account_for(&mut self, demoted: &Moved, promoted: &Moved) {
         let mut mark = |blocks: &Moved, transient| {
             let mut tally = Tally::default();
             for &(_, slot) in blocks {

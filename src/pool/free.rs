@@ -3,7 +3,7 @@
 use super::block::{BlockRef, Slot};
 use super::lane::{Lane, LaneGuard};
 use super::reclaim;
-use crate::history::{Addresses, unwind};
+use crate::history::{Addresses, Context, unwind};
 use crate::snapshot::Action;
 
 /// Takes one owner from the block at `slot`, and frees it if that was the last.
@@ -27,6 +27,7 @@ fn disown_with_stack(lane: LaneGuard, slot: Slot) {
     let (this, mut stack) = (lane.this, Addresses::new());
     drop(lane);
     unwind(&mut stack);
+    let _context = Context::gather(true);
     // The block still has its owner, which keeps the lane open.
     if let Some(lane) = this.lock() {
         let_go(lane, slot, Some(&stack));

@@ -151,7 +151,9 @@ impl Lane {
         let stream = self.home.as_ref().map_or(0, |home| {
             home.local().map_or_else(|| device.per_thread_stream().handle(), handle)
         });
-        Source { tape: self.this.number(), stream, is_private: self.graphs.is_some() }
+        let tape = self.this.number();
+        let pool = self.graphs.as_ref().map_or((0, 0), |graphs| graphs.id.unwrap_or((tape, tape)));
+        Source { tape, stream, pool }
     }
 
     /// Tells a paused tape of the blocks that it has missed and that are still there.

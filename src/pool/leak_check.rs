@@ -92,6 +92,7 @@ impl Pool {
         let declared: AHashSet<u64> =
             addresses.into_iter().filter(|&address| address != 0).collect();
         let mut lane = self.lane();
+        lane.account.update(|stats| stats.live_checks += 1);
         let live = lane.index();
         let strays: Vec<_> =
             declared.iter().copied().filter(|address| !live.contains_key(address)).collect();

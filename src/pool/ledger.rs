@@ -53,6 +53,12 @@ pub struct Stats {
     pub strays: u64,
     /// How many snapshots the leak check has taken: one for each mismatch.
     pub snapshots: u64,
+    /// How many times [`Pool::check_live`](crate::Pool::check_live) has run.
+    pub live_checks: u64,
+    /// How many checkpoints of the [address layer](crate::raw::Checkpoint) have been taken.
+    pub raw_checkpoints: u64,
+    /// How many times one of those has been restored.
+    pub raw_restores: u64,
 }
 
 /// A value for the requested bytes, and one for the allocated bytes.

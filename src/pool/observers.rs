@@ -72,7 +72,7 @@ impl FailedRequest<'_> {
 
     /// A snapshot with history, which says what was asked for and by whom.
     pub fn snapshot(&self) -> Snapshot {
-        self.core.snapshot(SnapshotOptions::default(), Some(self))
+        self.core.snapshot(SnapshotOptions::default(), Some(self)).0
     }
 
     /// Needs every lock to be free.

@@ -37,6 +37,7 @@ pub(super) struct Shared {
 pub struct PoolOptions {
     name: Option<String>,
     backing: Option<Backing>,
+    id: Option<(u64, u64)>,
 }
 
 impl PoolOptions {
@@ -48,6 +49,12 @@ impl PoolOptions {
     /// Where its memory comes from; the allocator's choice by default.
     pub fn backing(self, backing: Backing) -> Self {
         Self { backing: Some(backing), ..self }
+    }
+
+    /// Its [id in snapshots](crate::snapshot::PoolInfo::id), for a framework that numbers its own pools. Pools
+    /// with one id show as one, and `(0, 0)` is ignored. The default has two equal numbers, as PyTorch's never do.
+    pub fn id(self, id: (u64, u64)) -> Self {
+        Self { id: Some(id).filter(|&id| id != (0, 0)), ..self }
     }
 }
 
@@ -64,7 +71,7 @@ impl Allocator {
         let name: Arc<str> = options.name.unwrap_or_else(number).into();
         let (core, ledger) = (self.core(), Ledger::new(Scope::Pool));
         let backing = options.backing.unwrap_or(core.backing());
-        let set_up = |lane: &mut Lane| lane.graphs = Some(Box::new(Graphs::new()));
+        let set_up = |lane: &mut Lane| lane.graphs.insert(Box::new(Graphs::new())).id = options.id;
         let lane = Lane::open(core, name.clone(), backing, ledger.clone(), set_up);
         core.add_lane(lane);
         Pool(Arc::new(Shared {
@@ -117,7 +124,8 @@ impl Pool {
 impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(mut lane) = self.lane.lock() {
-            lane.graphs_mut().closed = true;
+            let graphs = lane.graphs_mut();
+            (graphs.closed, graphs.standing) = (true, None);
         }
         if self.lane.close_if(Lane::is_finished) {
             self.allocator.core().forget_lane(self.lane);

@@ -16,8 +16,10 @@
 //! ```
 
 use super::block::{Request, Slot};
+pub use super::filters::Scope;
 use super::free::disown;
 use super::lane::{LaneGuard, LaneRef};
+pub use super::rewind::{Checkpoint, Restored};
 use super::{directory, loans};
 use crate::{AddressProblem, Allocator, Buffer, Error, Result, Stream};
 
@@ -81,7 +83,7 @@ pub fn lend(buffer: &Buffer, stream: &Stream) -> Result<u64> {
 }
 
 /// The device of the pool that `address` lies in.
-#[cfg(feature = "hook")]
+#[cfg(any(feature = "hook", feature = "capi"))]
 pub(crate) fn device_at(address: u64) -> Option<crate::Device> {
     let recent = directory::recent_lane_at(address).and_then(|lane| find_in(lane, address));
     let lane = recent.map(|(lane, _)| lane).or_else(|| directory::lane_at(address)?.lock());

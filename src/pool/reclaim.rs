@@ -179,14 +179,19 @@ pub(super) fn release_idle(
     let slots = if must || (spares && left > 0) { lane.withdraw(&mut left) } else { Vec::new() };
     let chunks = slots.iter().map(|slot| lane.arenas[slot.arena()].heap.span(slot.node()));
     let chunks: Vec<_> = chunks.map(|chunk| (lane.is_mapped(&chunk), chunk)).collect();
-    let (streams, backing, device) = (lane.last_users(), lane.backing(), lane.core.device.clone());
+    let (mut streams, backing, core) = (lane.last_users(), lane.backing(), lane.core.clone());
+    let (device, is_filtered) = (&core.device, lane.is_filtered());
     drop(lane);
+    if is_filtered && !slots.is_empty() {
+        // Such a pool's outputs are used wherever its graphs are replayed, and nobody says where.
+        streams.extend(core.lanes().into_iter().filter_map(|lane| lane.lock()?.home.clone()));
+    }
 
     let mut gone = 0;
     let idle = if slots.is_empty() { Ok(false) } else { Fences::idle(&streams, patience) };
     let result = idle.and_then(|idle| {
         chunks.into_iter().filter(|_| idle).try_for_each(|(mapped, chunk)| {
-            mapped.then(|| backing.release(&device, chunk)).transpose().map(|_| gone += 1)
+            mapped.then(|| backing.release(device, chunk)).transpose().map(|_| gone += 1)
         })
     });
 
@@ -208,7 +213,7 @@ pub(super) fn release_idle(
     }
     result?;
     if must || released > 0 {
-        lane.arenas.iter_mut().try_for_each(|arena| arena.release_empty_regions(&device))?;
+        lane.arenas.iter_mut().try_for_each(|arena| arena.release_empty_regions(device))?;
     }
     Ok(())
 }

@@ -16,6 +16,7 @@ use crate::device::{BoundStream, Patience};
 use crate::history::Stack;
 
 /// The memory that one graph needs. It outlasts the graph until the last replay has finished.
+#[derive(Default)]
 pub(super) struct Record {
     pub graph: u64,
     /// The bytes of its own pool that it may touch. They can be free, but must stay mapped.
@@ -61,6 +62,12 @@ pub(super) struct Graphs {
     pub transient: usize,
     /// The pool's handles have all gone.
     pub closed: bool,
+    /// Its [scopes](super::filters) share one record. This is that record's lease, until it is closed.
+    pub standing: Option<Arc<Lease>>,
+    /// It has had such a scope.
+    filtered: bool,
+    /// What snapshots call it, if the user has said.
+    pub id: Option<(u64, u64)>,
     /// How many captures have begun. They are numbered from 1.
     begun: u64,
     records: BTreeMap<u64, Record>,
@@ -80,6 +87,9 @@ impl Graphs {
             index: None,
             transient: 0,
             closed: false,
+            standing: None,
+            filtered: false,
+            id: None,
             begun: 0,
             records: BTreeMap::new(),
             ended: Arc::default(),
@@ -89,8 +99,19 @@ impl Graphs {
 
     /// Numbers a new graph. Its lease must last until its record has been filed.
     pub(super) fn lease(&mut self) -> (u64, Lease) {
+        let graph = self.next_number();
+        (graph, Lease { graph, ended: self.ended.clone() })
+    }
+
+    pub(super) fn next_number(&mut self) -> u64 {
         self.begun += 1;
-        (self.begun, Lease { graph: self.begun, ended: self.ended.clone() })
+        self.begun
+    }
+
+    pub(super) fn add_reader(&mut self, stream: &BoundStream) {
+        if !self.readers.contains(stream) {
+            self.readers.push(stream.clone());
+        }
     }
 
     /// The records of dropped graphs, which wait for the pool's last replay.
@@ -155,6 +176,34 @@ impl Lane {
     pub(super) fn file_record(&mut self, graph: u64, record: Record) {
         self.hold_footprint(&record, 1);
         self.graphs_mut().records.insert(graph, record);
+    }
+
+    /// Whether this is a private pool that takes [scopes](super::filters), and no other captures.
+    pub(super) fn is_filtered(&self) -> bool {
+        self.graphs.as_ref().is_some_and(|graphs| graphs.filtered)
+    }
+
+    /// The lease that the pool's scopes share, unless it has had other captures.
+    pub(super) fn standing_lease(&mut self) -> Option<Arc<Lease>> {
+        let graphs = self.graphs_mut();
+        if graphs.begun == 0 {
+            (graphs.standing, graphs.filtered) = (Some(Arc::new(graphs.lease().1)), true);
+        }
+        graphs.standing.clone()
+    }
+
+    /// Adds `footprint` to the record that the pool's scopes share.
+    pub(super) fn extend_standing_record(&mut self, mut footprint: RangeSet<u64>) {
+        let graphs = self.graphs_mut();
+        let Some(graph) = graphs.standing.as_ref().map(|lease| lease.graph) else { return };
+        if let Some(old) = graphs.records.remove(&graph) {
+            self.hold_footprint(&old, -1);
+            footprint.extend(old.footprint);
+        }
+        self.file_record(
+            graph,
+            Record { graph, footprint, name: "scopes".into(), ..Record::default() },
+        );
     }
 
     /// Lets go of the footprint, and returns the pins, to be taken out with no lane locked.

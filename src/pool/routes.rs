@@ -10,15 +10,20 @@ use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 use super::Checks;
 use super::block::{Block, BlockRef};
 use super::core::Core;
+use super::filters::Filter;
 use super::lane::LaneRef;
-use crate::device::{CaptureId, Device, StreamKey};
+use crate::device::{CaptureId, Device, Stream, StreamKey};
 
 /// The open captures and warm-ups of one device, whichever allocators they belong to.
 pub(super) struct Routes {
     device: Device,
-    /// The length of `open` plus `asleep`, so that with neither, the fast path need check nothing else.
+    /// The length of `open`, plus `filtering` and `asleep`, so that with none, the fast path need check nothing else.
     count: AtomicUsize,
     warm_ups: AtomicUsize,
+    /// The length of `filters`.
+    filtering: AtomicUsize,
+    /// Oldest first. It is replaced whole, so that predicates can run with no lock held.
+    filters: RwLock<Arc<[Arc<Filter>]>>,
     /// How many lanes are asleep.
     asleep: AtomicUsize,
     /// Read throughout each replay and copy, so that a sleep can wait for those that have not seen it.
@@ -105,6 +110,8 @@ pub(super) struct Target {
     pub checks: Checks,
     /// It is a rehearsal, whose outputs may last until a plan has to share their pages.
     pub rehearsal: bool,
+    /// It is a [`Scope`](super::raw::Scope).
+    pub filtered: bool,
 }
 
 impl Routes {
@@ -114,12 +121,14 @@ impl Routes {
         all.retain(|routes| routes.strong_count() > 0);
         let known = all.iter().filter_map(Weak::upgrade).find(|routes| routes.device == *device);
         known.unwrap_or_else(|| {
-            let (count, warm_ups, asleep, awake, cores, open, epoch, orphaned_pins) =
-                Default::default();
+            let (count, warm_ups, filtering, filters, asleep) = Default::default();
+            let (awake, cores, open, epoch, orphaned_pins) = Default::default();
             let routes = Arc::new(Self {
                 device: device.clone(),
                 count,
                 warm_ups,
+                filtering,
+                filters,
                 asleep,
                 awake,
                 cores,
@@ -171,6 +180,46 @@ impl Routes {
         target
     }
 
+    /// The newest scope of allocator number `core` that takes an allocation on `stream`. Hold no lock.
+    pub(super) fn filtered(
+        &self,
+        core: u64,
+        capture: Option<CaptureId>,
+        stream: &Stream,
+    ) -> crate::Result<Option<Target>> {
+        if self.filtering.load(Ordering::Acquire) > 0 {
+            let filters = self.filters.read().clone();
+            for filter in filters.iter().rev().filter(|filter| filter.target.core == core) {
+                if filter.admits(stream, capture)? {
+                    return Ok(Some(filter.target));
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn open_filter(&self, filter: Filter) {
+        self.replace_filters(|old| old.iter().cloned().chain([Arc::new(filter)]).collect());
+    }
+
+    /// Removes the filter into `lane`, which is to be dropped with no lock held.
+    pub(super) fn close_filter(&self, lane: LaneRef) -> impl Sized + use<> {
+        self.replace_filters(|old| {
+            old.iter().filter(|old| old.target.lane != lane).cloned().collect()
+        })
+    }
+
+    fn replace_filters(
+        &self,
+        new: impl FnOnce(&[Arc<Filter>]) -> Arc<[Arc<Filter>]>,
+    ) -> Arc<[Arc<Filter>]> {
+        let (open, mut filters) = (self.open.write(), self.filters.write());
+        let new = new(&filters);
+        self.filtering.store(new.len(), Ordering::Release);
+        self.recount(&open);
+        std::mem::replace(&mut *filters, new)
+    }
+
     /// Changes whenever a block that a graph has pinned loses its last owner.
     #[inline]
     pub(super) fn orphaned_pins(&self) -> u64 {
@@ -205,7 +254,8 @@ impl Routes {
     }
 
     fn recount(&self, open: &[Route]) {
-        self.count.store(open.len() + self.asleep.load(Ordering::Acquire), Ordering::Release);
+        let others = self.filtering.load(Ordering::Acquire) + self.asleep.load(Ordering::Acquire);
+        self.count.store(open.len() + others, Ordering::Release);
         self.warm_ups
             .store(open.iter().filter(|route| route.capture.is_none()).count(), Ordering::Release);
     }

@@ -9,7 +9,7 @@ use super::core::Core;
 use super::lane::{Lane, LaneRef};
 use super::seen::Seen;
 use super::{Allocator, Backing, FailedRequest};
-use crate::history::{Export, Origin, SnapshotOptions};
+use crate::history::{Contexts, Export, Origin, SnapshotOptions};
 use crate::snapshot::{
     Action, Block, BlockState, DeviceInfo, PoolIndex, Segment, Shortage, Snapshot,
 };
@@ -25,6 +25,10 @@ impl Allocator {
 
     /// Like [`snapshot`](Self::snapshot), with options.
     pub fn snapshot_with(&self, options: SnapshotOptions) -> Snapshot {
+        self.snapshot_and_contexts(options).0
+    }
+
+    pub(crate) fn snapshot_and_contexts(&self, options: SnapshotOptions) -> (Snapshot, Contexts) {
         self.core().snapshot(options, None)
     }
 }
@@ -43,7 +47,7 @@ impl Core {
         &self,
         options: SnapshotOptions,
         failed: Option<&FailedRequest<'_>>,
-    ) -> Snapshot {
+    ) -> (Snapshot, Contexts) {
         let (mut export, mut copies, mut asked) = (Export::new(options), Vec::new(), None);
         let slow = self.slow.lock();
         let lanes = self.lanes();
@@ -51,6 +55,9 @@ impl Core {
             let pool = export.pool(lane.source(), Some(&lane.name));
             asked = asked.or(failed.filter(|failed| failed.lane == lane.this).map(|_| pool));
             copies.extend(lane.copy_arenas(pool));
+            lane.blocks
+                .occupied()
+                .for_each(|(_, block)| export.add_context(block.address, block.context()));
             if options.history {
                 lane.catch_up();
                 export.copy(&self.history, &lane.tape);
@@ -85,7 +92,8 @@ impl Core {
             limit: self.limit(),
             index: self.device.ordinal() as _,
         };
-        Snapshot { device, segments, out_of_memory, ..export.finish(&self.history) }
+        let (snapshot, contexts) = export.finish(&self.history);
+        (Snapshot { device, segments, out_of_memory, ..snapshot }, contexts)
     }
 }
 

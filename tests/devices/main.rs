@@ -34,6 +34,7 @@ mod plan_model;
 mod plans;
 mod profiles;
 mod rig;
+mod scopes;
 mod sharing;
 mod sleep;
 mod story;
@@ -72,6 +73,7 @@ const ON_BOTH: &[&[Test]] = &[
     profiles::TESTS,
     plan_model::TESTS,
     plans::TESTS,
+    scopes::TESTS,
     sharing::TESTS,
     sleep::TESTS,
     stream_order::TESTS,
