@@ -40,6 +40,8 @@ pub use graph::{
 };
 #[cfg(feature = "hook")]
 pub use interop::hook;
+#[cfg(feature = "capi")]
+pub use interop::libtorch;
 pub use interop::typed;
 pub use pool::{
     Allocator, Backing, Buffer, Checkpoint, Checks, IpcHandle, OnSleep, Pool, PoolOptions, Stats,

@@ -6,4 +6,6 @@ mod capi;
 mod cudarc;
 #[cfg(feature = "hook")]
 pub mod hook;
+#[cfg(feature = "capi")]
+pub mod libtorch;
 pub mod typed;

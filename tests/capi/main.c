@@ -229,6 +229,137 @@ static void a_graph_keeps_an_input_that_was_freed(void) {
     }
 }
 
+// Accepts while the count that it is given is positive, and ends by negating that.
+static bool is_positive(void *data, void *asked) { return asked == cuda_stream && *(int *)data > 0; }
+static void negate(void *data) { *(int *)data *= -1; }
+
+typedef struct {
+    uint64_t addresses[2][4];
+    int counts[2];
+} delta;
+
+static void note_address(void *data, uint64_t address, bool is_live) {
+    delta *seen = data;
+    CHECK(seen->counts[is_live] < 4 && (is_live || seen->counts[true] == 0));
+    seen->addresses[is_live][seen->counts[is_live]++] = address;
+}
+
+static uint64_t allocate_in(graphpool_pool *pool, size_t bytes) {
+    graphpool_scope *scope;
+    int state = 1;
+    OK(graphpool_scope_filter(pool, is_positive, &state, negate, &scope));
+    uint64_t address = allocate(bytes);
+    OK(graphpool_scope_abandon(scope));
+    CHECK(state == -1);
+    return address;
+}
+
+static void a_predicate_chooses_what_its_pool_gets(void) {
+    graphpool_pool *pool;
+    graphpool_scope *scope, *second;
+    int state = 0, refused = 1;
+    FAILS(graphpool_pool_create_with_id(0, 0, 0, &pool), INVALID_ARGUMENT, "default pool");
+    OK(graphpool_pool_create_with_id(0, 0, 7, &pool));
+    OK(graphpool_scope_filter(pool, is_positive, &state, negate, &scope));
+    FAILS(graphpool_scope_filter(pool, is_positive, &refused, negate, &second), CAPTURE, "(0, 7)");
+    CHECK(refused == -1 && second == NULL);
+    uint64_t outside = allocate(100);
+    state = 1;
+    uint64_t inside = allocate(200);
+    OK(graphpool_scope_finish(scope, &inside, 1));
+    FAILS(graphpool_scope_warm_up(pool, stream, NULL, &scope), CAPTURE, "predicate");
+
+    int32_t device;
+    size_t bytes;
+    OK(graphpool_describe(inside, &device, &bytes));
+    CHECK(device == 0 && bytes == 200);
+    OK(graphpool_free(outside));
+    OK(graphpool_free(inside));
+    FAILS(graphpool_describe(inside, &device, &bytes), BAD_ADDRESS, "is not allocated");
+    OK(graphpool_pool_release(pool));
+}
+
+static void a_restore_says_what_it_freed_and_revived(void) {
+    graphpool_pool *pool;
+    graphpool_checkpoint *checkpoint;
+    graphpool_stats counters;
+    delta seen = {0};
+    OK(graphpool_pool_create(0, "tree", &pool));
+    uint64_t early = allocate_in(pool, 4 * MIB);
+    OK(graphpool_checkpoint_take(pool, &checkpoint));
+    OK(graphpool_free(early));
+    uint64_t late = allocate_in(pool, 100);
+    OK(graphpool_checkpoint_restore(checkpoint, pool, note_address, &seen));
+    CHECK(seen.counts[false] == 1 && seen.addresses[false][0] == late);
+    CHECK(seen.counts[true] == 1 && seen.addresses[true][0] == early);
+    OK(graphpool_pool_check_live(pool, &early, 1));
+    OK(graphpool_pool_get_stats(pool, &counters, sizeof counters));
+    CHECK(counters.checkpoints == 1 && counters.restores == 1 && counters.live_checks == 1);
+    OK(graphpool_free(early));
+    OK(graphpool_checkpoint_release(checkpoint));
+    OK(graphpool_pool_release(pool));
+}
+
+// A context is the value that `label` had, until that is 0.
+static int label, contexts;
+
+static void *gather(bool is_free) {
+    int *context = label ? malloc(sizeof *context) : NULL;
+    if (context) *context = is_free ? -label : label, contexts++;
+    return context;
+}
+
+static void destroy(void *context) { free(context), contexts--; }
+
+typedef struct {
+    uint64_t pool, uncovered;
+    int labels[8], count;
+} survey;
+
+static void on_segment(void *data, const graphpool_segment *segment) {
+    survey *seen = data;
+    CHECK(seen->uncovered == 0);
+    seen->uncovered = segment->size, seen->pool += segment->pool[0];
+}
+
+static void on_block(void *data, const graphpool_block *block) {
+    survey *seen = data;
+    seen->uncovered -= block->size;
+    if (block->is_live) seen->labels[seen->count++] = *(int *)block->context;
+}
+
+static void on_event(void *data, const graphpool_event *event) {
+    survey *seen = data;
+    if (strcmp(event->action, "alloc") == 0 || strcmp(event->action, "free_requested") == 0) {
+        CHECK(strcmp(event->note, "step 1") == 0);
+        seen->labels[seen->count++] = *(int *)event->context;
+    }
+}
+
+static void a_snapshot_hands_back_the_callers_contexts(void) {
+    graphpool_pool *pool;
+    survey seen = {0};
+    OK(graphpool_set_context_source(gather, destroy));
+    FAILS(graphpool_set_context_source(gather, destroy), INVALID_ARGUMENT, "already");
+    OK(graphpool_pool_create_with_id(0, 5, 0, &pool));
+    label = 1;
+    uint64_t kept = allocate_in(pool, 100);
+    OK(graphpool_set_history(0, GRAPHPOOL_HISTORY_STACKS, SIZE_MAX, 0));
+    OK(graphpool_set_history_note(0, "step 1"));
+    label = 2;
+    OK(graphpool_free(allocate(100)));
+    label = 0;
+
+    OK(graphpool_visit_snapshot(0, on_segment, on_block, on_event, &seen));
+    CHECK(seen.pool == 5 && seen.uncovered == 0 && seen.count == 3);
+    CHECK(seen.labels[0] == 1 && seen.labels[1] == 2 && seen.labels[2] == -2);
+    OK(graphpool_set_history(0, GRAPHPOOL_HISTORY_OFF, 0, 0));
+    OK(graphpool_free(kept));
+    OK(graphpool_pool_release(pool));
+    OK(graphpool_trim(0));
+    CHECK(contexts == 0);
+}
+
 #define RUN(test) run(test, #test)
 
 static void run(void (*test)(void), const char *name) {
@@ -255,6 +386,9 @@ int main(void) {
     RUN(statistics_fit_older_and_newer_headers);
     RUN(a_snapshot_has_the_history);
     RUN(each_thread_has_its_own_message);
+    RUN(a_predicate_chooses_what_its_pool_gets);
+    RUN(a_restore_says_what_it_freed_and_revived);
+    RUN(a_snapshot_hands_back_the_callers_contexts);
     if (checks_are("full")) RUN(an_overrun_is_reported);
     if (cuda_stream) RUN(a_graph_keeps_an_input_that_was_freed);
     else puts("a_graph_keeps_an_input_that_was_freed: ignored, as there is no GPU");

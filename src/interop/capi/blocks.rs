@@ -50,3 +50,19 @@ pub extern "C" fn graphpool_free(address: u64) -> Status {
 pub extern "C" fn graphpool_record_stream(address: u64, stream: Option<&StreamHandle>) -> Status {
     guard(|| Ok(raw::record_stream(address, &required("stream", stream)?.stream)?))
 }
+
+/// Gives the device of the block at `address`, and the size that was asked for.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_describe(
+    address: u64,
+    device: Option<&mut MaybeUninit<i32>>,
+    bytes: Option<&mut MaybeUninit<usize>>,
+) -> Status {
+    guard(|| {
+        let (device, bytes) =
+            (required("device", device)?.write(0), required("bytes", bytes)?.write(0));
+        *bytes = raw::share(address)?.len();
+        *device = raw::device_at(address).map_or(0, |device| device.ordinal() as i32);
+        Ok(())
+    })
+}

@@ -4,9 +4,14 @@
 
 mod arguments;
 mod blocks;
+mod checkpoints;
 mod devices;
+mod foreign;
+mod history;
+pub(super) mod lookup;
 mod pools;
 mod scopes;
+mod snapshots;
 mod stats;
 mod status;
 mod streams;

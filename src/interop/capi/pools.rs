@@ -4,7 +4,7 @@ use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
 use super::arguments::{self, allocator, output, required, string};
-use super::status::{Status, guard, release};
+use super::status::{Failure, Status, guard, release};
 use crate::{Pool, PoolOptions};
 
 /// Memory that only the scopes opened on it can use.
@@ -22,11 +22,38 @@ pub unsafe extern "C" fn graphpool_pool_create(
 ) -> Status {
     // SAFETY: the caller's duty.
     let name = unsafe { string(name) };
+    let options = PoolOptions::default();
+    create(
+        device,
+        name.into_iter().fold(options, |all, name| all.name(name.to_string_lossy())),
+        out,
+    )
+}
+
+/// Like `graphpool_pool_create`, for a framework that numbers its own pools. Snapshots and reports call
+/// it `(first, second)`, and one of those must not be 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_pool_create_with_id(
+    device: i32,
+    first: u64,
+    second: u64,
+    out: Option<&mut MaybeUninit<Option<Box<PoolHandle>>>>,
+) -> Status {
+    let id = (first, second);
+    if id == (0, 0) {
+        let default = Failure::argument("the id (0, 0) is the default pool's".into());
+        return guard(|| output(out, None).and(Err(default)));
+    }
+    create(device, PoolOptions::default().id(id).name(format!("{id:?}")), out)
+}
+
+fn create(
+    device: i32,
+    options: PoolOptions,
+    out: Option<&mut MaybeUninit<Option<Box<PoolHandle>>>>,
+) -> Status {
     guard(|| {
-        let (out, mut options) = (output(out, None)?, PoolOptions::default());
-        if let Some(name) = name {
-            options = options.name(name.to_string_lossy());
-        }
+        let out = output(out, None)?;
         *out = Some(Box::new(PoolHandle(allocator(device)?.private_pool_with(options))));
         Ok(())
     })

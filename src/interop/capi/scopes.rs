@@ -1,18 +1,21 @@
 //! Routing a stream's allocations to a pool.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 
 use super::arguments::{addresses, output, required, string};
+use super::foreign::{Destructor, Foreign};
 use super::pools::PoolHandle;
 use super::status::{Status, guard, release};
 use super::streams::StreamHandle;
-use crate::{Attachment, Capture, CaptureOptions, Claims, Pool, Result, Stream};
+use crate::{Attachment, Capture, CaptureOptions, Claims, Pool, Result, Stream, raw};
 
-/// Sends allocations to a pool. A pool has one at a time, which must end on the thread that began it.
+/// Sends allocations to a pool. A pool has one at a time. Unless it has a predicate, it must end on the
+/// thread that began it.
 pub enum Scope {
     Attached(Attachment),
     WarmUp(Capture),
+    Filtered(raw::Scope, Pool),
 }
 
 fn begin(
@@ -73,10 +76,48 @@ pub unsafe extern "C" fn graphpool_scope_warm_up(
     })
 }
 
+/// Routes to `pool` the allocations on each stream that `accepts` returns true for, captured or not. It may
+/// open before a capture begins and end after it. The newest scope that accepts a stream gets the block,
+/// unless the stream's capture is attached to a pool. A pool takes either such scopes or the other kinds.
+///
+/// There is no audit. All that the pool has handed out stays mapped while it has a handle, and then until
+/// the graphs that allocated it have gone. Those graphs must not run at the same time as each other, or as
+/// real work in the pool.
+///
+/// `accepts` runs on the allocating thread with no lock held, and must not allocate. It is given a
+/// `CUstream`, which is null for the legacy default stream. `destroy` ends `data`, even if this call fails.
+///
+/// # Safety
+/// `accepts` and `destroy` must accept `data` on any thread.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn graphpool_scope_filter(
+    pool: Option<&PoolHandle>,
+    accepts: Option<unsafe extern "C" fn(data: *mut c_void, cuda_stream: *mut c_void) -> bool>,
+    data: *mut c_void,
+    destroy: Destructor,
+    out: Option<&mut MaybeUninit<Option<Box<Scope>>>>,
+) -> Status {
+    // SAFETY: the caller's duty.
+    let data = unsafe { Foreign::new(data, destroy) };
+    guard(|| {
+        let (out, PoolHandle(pool)) = (output(out, None)?, required("pool", pool)?);
+        let accepts = required("accepts", accepts)?;
+        let legacy = pool.allocator().device().legacy_stream().key();
+        let scope = raw::Scope::open(pool, move |stream| {
+            let stream = stream.cu_stream().filter(|_| stream.key() != legacy);
+            // SAFETY: the caller's duty.
+            unsafe { accepts(data.data(), stream.unwrap_or_default().cast()) }
+        })?;
+        *out = Some(Box::new(Scope::Filtered(scope, pool.clone())));
+        Ok(())
+    })
+}
+
 /// Checks that `outputs` are all that the scope has left live, and audits a capture's graph. The scope
 /// ends whatever the result. Call this after a capture's last work, and before ending the capture.
 ///
-/// A warm-up that fails has no outputs, so free them too, or the pool's next scope reports them.
+/// A warm-up that fails has no outputs, so free them too, or the pool's next scope reports them. For a scope
+/// with a predicate this is `graphpool_pool_check_live`, so `outputs` must include those of earlier scopes.
 ///
 /// # Safety
 /// `outputs` must hold `count` values.
@@ -93,12 +134,14 @@ pub unsafe extern "C" fn graphpool_scope_finish(
         match *required("scope", scope)? {
             Scope::Attached(attachment) => _ = attachment.finish(&claims)?,
             Scope::WarmUp(capture) => _ = capture.finish_warm_up(&claims, false)?,
+            Scope::Filtered(_scope, pool) => pool.check_live(outputs.iter().copied())?,
         }
         Ok(())
     })
 }
 
-/// Ends a scope with no checks. What it left live is a leak to the pool's next scope, unless it is freed.
+/// Ends a scope with no checks. Unless it has a predicate, what it left live and is not freed is a leak to
+/// the pool's next scope.
 #[unsafe(no_mangle)]
 pub extern "C" fn graphpool_scope_abandon(scope: Option<Box<Scope>>) -> Status {
     release(scope)

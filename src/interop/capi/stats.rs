@@ -32,10 +32,16 @@ pub struct Counters {
     pub retries: u64,
     /// How many requests have failed for want of memory.
     pub out_of_memory_errors: u64,
-    /// How many captures have been attached.
+    /// How many captures have been attached, or have allocated in a scope.
     pub captures: u64,
     /// How many snapshots the leak check has taken: one for each mismatch.
     pub snapshots: u64,
+    /// How many times the live check has run.
+    pub live_checks: u64,
+    /// How many checkpoints have been taken.
+    pub checkpoints: u64,
+    /// How many times one has been restored.
+    pub restores: u64,
 }
 
 /// Fills `size` bytes, with zeros for the fields of later releases, and for all if `read` fails.
@@ -66,6 +72,9 @@ unsafe fn write(
         out_of_memory_errors: stats.out_of_memory_errors,
         captures: stats.captures,
         snapshots: stats.snapshots,
+        live_checks: stats.live_checks,
+        checkpoints: stats.raw_checkpoints,
+        restores: stats.raw_restores,
     };
     let known = size.min(size_of::<Counters>());
     // SAFETY: `out` has room, and `counters` is a local with no padding and at least `known` bytes.

@@ -35,6 +35,8 @@ pub enum Status {
     Other = 10,
     /// A bug in graphpool.
     Panic = 11,
+    /// A restore needs bytes that are held, or have been released.
+    Conflict = 12,
 }
 
 pub(super) struct Failure(pub Status, pub String);
@@ -54,18 +56,22 @@ impl Failure {
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let status = match error {
-            Error::AbsurdSize { .. } | Error::ForeignDevice => Status::InvalidArgument,
+            Error::AbsurdSize { .. } | Error::ForeignDevice | Error::ForeignCheckpoint => {
+                Status::InvalidArgument
+            }
             Error::OutOfMemory(_) => Status::OutOfMemory,
             Error::BadAddress { .. } => Status::BadAddress,
             Error::Leak(_) => Status::Leak,
             Error::Audit(_) => Status::Audit,
             Error::Corruption(_) => Status::Corruption,
             Error::PoolBusy { .. }
+            | Error::MixedScopes { .. }
             | Error::ForeignPool { .. }
             | Error::Capturing { .. }
             | Error::NotCapturing
             | Error::UserCapturing
             | Error::CaptureInvalidated => Status::Capture,
+            Error::RestoreConflict { .. } => Status::Conflict,
             Error::Device(_) => Status::Device,
             _ => Status::Other,
         };

@@ -1,10 +1,11 @@
 //! What `tests/capi` cannot do without a GPU: panic, and capture.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::mem::MaybeUninit;
 use std::ptr::null;
 
 use super::blocks::{graphpool_allocate, graphpool_free};
+use super::lookup::graphpool_lookup;
 use super::pools::PoolHandle;
 use super::scopes::{graphpool_scope_attach, graphpool_scope_finish};
 use super::status::{Status, graphpool_last_error, guard};
@@ -50,4 +51,25 @@ fn an_attached_scope_checks_its_outputs_and_its_graph_keeps_the_scratch() {
         handle.allocator.trim().unwrap();
         assert_eq!(pool.0.stats().reserved_bytes, 0);
     }
+}
+
+#[test]
+fn every_function_of_the_header_can_be_looked_up() {
+    let header =
+        include_str!("../../../cuda/graphpool.h").lines().filter(|line| !line.starts_with("//"));
+    let names = header.filter_map(|line| line.split_once('(')?.0.rsplit([' ', '*']).next());
+    let names: Vec<_> = names.filter(|name| name.starts_with("graphpool_")).collect();
+    assert!(names.len() > 30);
+    // SAFETY: each is a string.
+    let finds =
+        |name: &str| !unsafe { graphpool_lookup(CString::new(name).unwrap().as_ptr()) }.is_null();
+    assert_eq!(names.iter().find(|name| !finds(name)), None);
+    assert!(!finds("graphpool_") && !finds(""));
+}
+
+#[test]
+fn a_missing_adapter_is_named() {
+    // SAFETY: there is no such library.
+    let error = unsafe { crate::libtorch::install("/no/adapter.so") }.unwrap_err().to_string();
+    assert!(error.contains("\"/no/adapter.so\"") && error.contains("No such file"), "{error}");
 }
