@@ -5,7 +5,10 @@ use super::{ALIGN, MAX_LEN, NodeId};
 /// Each power of two is cut into 64 bins, so two lengths in one bin differ by under 1.6%.
 const ROW_BITS: u32 = 6;
 const ROW_LEN: usize = 1 << ROW_BITS;
-const ROWS: usize = bin_of(MAX_LEN) / ROW_LEN + 1;
+const ROWS: usize = LAST / ROW_LEN + 1;
+
+/// A bin above those of all lengths, so that a search comes to it last.
+pub(super) const LAST: usize = bin_of(MAX_LEN) + 1;
 
 /// The bin that files a free span of `len` bytes. Never decreases as `len` grows.
 #[inline]

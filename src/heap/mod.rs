@@ -10,7 +10,7 @@ mod tests;
 
 use std::ops::{Index, IndexMut, Range};
 
-use bins::{Bins, bin_of};
+use bins::{Bins, LAST, bin_of};
 
 /// Every span starts on, and is a multiple of, this many bytes.
 pub(crate) const ALIGN: u64 = 512;
@@ -46,7 +46,7 @@ impl NodeId {
 /// ```text
 /// below.start + below.len = start        start + len = above.start
 /// free implies that neither below nor above is free
-/// free implies that bin = bin_of(len), and that previous and next link that bin
+/// free implies that bin = bin_of(len), or LAST at the frontier, and that previous and next link that bin
 /// ```
 #[derive(Clone, Copy)]
 struct Node {
@@ -118,12 +118,14 @@ impl IndexMut<NodeId> for Nodes {
 pub(crate) struct Heap {
     nodes: Nodes,
     bins: Bins,
+    /// The address beyond which more can be had. No span ends at 0.
+    frontier: u64,
 }
 
 impl Heap {
     pub(crate) fn new() -> Self {
         let all = vec![Node::used(0, 0, NodeId::NONE, NodeId::NONE)];
-        Self { nodes: Nodes { all, vacant: NodeId::NONE }, bins: Bins::new() }
+        Self { nodes: Nodes { all, vacant: NodeId::NONE }, bins: Bins::new(), frontier: 0 }
     }
 
     /// Adds a region as one used span. It never merges with another region, even an adjacent one.
@@ -131,6 +133,18 @@ impl Heap {
     pub(crate) fn add_region(&mut self, span: Range<u64>) -> NodeId {
         debug_assert!(span.start.is_multiple_of(ALIGN) && span.end.is_multiple_of(ALIGN));
         self.nodes.insert(Node::used(span.start, span.end - span.start, NodeId::NONE, NodeId::NONE))
+    }
+
+    /// Says that the used span `id` is where the heap will grow. A free span just below it is then taken only
+    /// when no other fits, because what is left of that one shortens the next growth.
+    pub(crate) fn set_frontier(&mut self, id: NodeId) {
+        self.frontier = self.nodes[id].start;
+        for moved in [self.bins.head(LAST), self.nodes[id].below] {
+            if self.nodes[moved].free {
+                self.unfile(moved);
+                self.file(moved);
+            }
+        }
     }
 
     /// Whether `id` covers the whole of its region.
@@ -176,7 +190,7 @@ impl Heap {
         let bin = bin_of(len);
         let fits = |&id: &NodeId| self.nodes[id].len >= len;
         (self.bin(bin).take(PROBES).find(fits))
-            .or_else(|| self.bins.above(bin).map(|bin| self.bins.head(bin)))
+            .or_else(|| self.bins.above(bin).map(|bin| self.bins.head(bin)).filter(fits))
             .or_else(|| self.bin(bin).find(fits))
     }
 
@@ -251,6 +265,11 @@ impl Heap {
         self.nodes.remove(high);
     }
 
+    /// Whether `id` ends its region.
+    pub(crate) fn is_highest(&self, id: NodeId) -> bool {
+        self.nodes[id].above == NodeId::NONE
+    }
+
     /// The span just below `id` in its region.
     pub(crate) fn below(&self, id: NodeId) -> Option<NodeId> {
         Some(self.nodes[id].below).filter(|&below| below != NodeId::NONE)
@@ -279,7 +298,7 @@ impl Heap {
     #[inline]
     fn file(&mut self, id: NodeId) {
         let node = &mut self.nodes[id];
-        let bin = bin_of(node.len);
+        let bin = if node.start + node.len == self.frontier { LAST } else { bin_of(node.len) };
         let next = self.bins.push(bin, id);
         (node.previous, node.next, node.bin, node.free) = (NodeId::NONE, next, bin as u16, true);
         self.nodes[next].previous = id;

@@ -193,7 +193,8 @@ impl Arena {
                 skip => gap = self.heap.split(gap, skip),
             }
             if end < self.heap.span(gap).end {
-                self.gaps.insert(end, self.heap.split(gap, end - start));
+                let rest = self.heap.split(gap, end - start);
+                self.note_gap(rest);
             }
             self.heap.free(gap);
             mapped.into_iter().for_each(|chunk| self.add_chunk(chunk));
@@ -276,9 +277,17 @@ impl Arena {
         }
         match self.heap.below(node) {
             Some(below) if self.gaps.contains_key(&self.heap.span(below).start) => {
-                self.heap.join(below, node)
+                self.heap.join(below, node);
+                self.note_gap(below);
             }
-            _ => _ = self.gaps.insert(span.start, node),
+            _ => self.note_gap(node),
+        }
+    }
+
+    fn note_gap(&mut self, gap: NodeId) {
+        self.gaps.insert(self.heap.span(gap).start, gap);
+        if self.heap.is_highest(gap) {
+            self.heap.set_frontier(gap);
         }
     }
 
