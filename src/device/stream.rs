@@ -180,6 +180,10 @@ impl Stream {
         self.0.raw
     }
 
+    pub(crate) fn is_legacy(&self) -> bool {
+        self.raw() == RawStream::LEGACY
+    }
+
     pub(super) fn is_only_handle(&self) -> bool {
         matches!(self.0.owner, Some(Owner::Device)) && Arc::strong_count(&self.0) == 1
     }

@@ -49,7 +49,7 @@ impl Bins {
     }
 
     /// Replaces the head of `bin` by its successor, `next`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop(&mut self, bin: usize, next: NodeId) {
         self.heads[bin] = next;
         let row = bin / ROW_LEN;

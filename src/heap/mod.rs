@@ -74,7 +74,7 @@ struct Nodes {
 }
 
 impl Nodes {
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, node: Node) -> NodeId {
         if self.vacant == NodeId::NONE {
             self.extend();
@@ -184,10 +184,20 @@ impl Heap {
     ///
     /// The request's own bin comes first, though not all of its spans fit: otherwise a tensor would
     /// miss the hole that its twin has just left.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn find(&self, len: u64) -> Option<NodeId> {
         debug_assert!(len > 0 && len <= MAX_LEN && len.is_multiple_of(ALIGN));
         let bin = bin_of(len);
+        let mut first = self.bins.head(bin);
+        if first == NodeId::NONE {
+            first = self.bins.head(self.bins.above(bin)?);
+        }
+        if self.nodes[first].len >= len { Some(first) } else { self.search(bin, len) }
+    }
+
+    /// [`find`](Self::find), when the first span that it meets is too short.
+    #[inline(never)]
+    fn search(&self, bin: usize, len: u64) -> Option<NodeId> {
         let fits = |&id: &NodeId| self.nodes[id].len >= len;
         (self.bin(bin).take(PROBES).find(fits))
             .or_else(|| self.bins.above(bin).map(|bin| self.bins.head(bin)).filter(fits))
@@ -202,12 +212,18 @@ impl Heap {
     }
 
     /// Takes `len` bytes from the low end of a free span that fits them closely.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(&mut self, len: u64) -> Option<NodeId> {
         let id = self.find(len)?;
-        self.unfile(id);
-        self.keep_front(id, len);
-        Some(id)
+        let Node { start, len: whole, below, .. } = self.nodes[id];
+        if whole == len {
+            self.unfile(id);
+            return Some(id);
+        }
+        let front = self.nodes.insert(Node::used(start, len, below, id));
+        self.nodes[below].above = front;
+        self.reshape(id, start + len..start + whole).below = front;
+        Some(front)
     }
 
     /// Takes exactly `span`, which lies within the free span `id`.
@@ -221,25 +237,35 @@ impl Heap {
             id = self.split(front, span.start - whole.start);
             self.file(front);
         }
-        self.keep_front(id, span.end - span.start);
+        if span.end < whole.end {
+            let rest = self.split(id, span.end - span.start);
+            self.file(rest);
+        }
         id
     }
 
     /// Frees the used span `id`, and merges it with its free neighbours.
-    #[inline]
-    pub(crate) fn free(&mut self, mut id: NodeId) {
-        let Node { below, above, free, .. } = self.nodes[id];
+    #[inline(always)]
+    pub(crate) fn free(&mut self, id: NodeId) {
+        let Node { start, len, below, mut above, free, .. } = self.nodes[id];
         debug_assert!(!free && id != NodeId::NONE);
+        let mut end = start + len;
         if self.nodes[above].free {
+            end += self.nodes[above].len;
+            if !self.nodes[below].free {
+                self.reshape(above, start..end).below = below;
+                self.nodes[below].above = above;
+                return self.nodes.remove(id);
+            }
             self.unfile(above);
-            self.join(id, above);
+            self.nodes.remove(above);
+            above = self.nodes[above].above;
+        } else if !self.nodes[below].free {
+            return self.file(id);
         }
-        if self.nodes[below].free {
-            self.unfile(below);
-            self.join(below, id);
-            id = below;
-        }
-        self.file(id);
+        self.reshape(below, self.nodes[below].start..end).above = above;
+        self.nodes[above].below = below;
+        self.nodes.remove(id);
     }
 
     /// Shortens the used span `id` to `len` bytes, and returns the rest as another used span.
@@ -275,12 +301,21 @@ impl Heap {
         Some(self.nodes[id].below).filter(|&below| below != NodeId::NONE)
     }
 
-    #[inline]
-    fn keep_front(&mut self, id: NodeId, len: u64) {
-        if self.nodes[id].len > len {
-            let rest = self.split(id, len);
-            self.file(rest);
+    /// Moves the ends of the free span `id`. Most often that leaves it in its bin.
+    #[inline(always)]
+    fn reshape(&mut self, id: NodeId, span: Range<u64>) -> &mut Node {
+        let (bin, node) = (self.bin_for(&span), &mut self.nodes[id]);
+        (node.start, node.len) = (span.start, span.end - span.start);
+        if bin != usize::from(node.bin) {
+            self.unfile(id);
+            self.file_in(bin, id);
         }
+        &mut self.nodes[id]
+    }
+
+    #[inline]
+    fn bin_for(&self, span: &Range<u64>) -> usize {
+        if span.end == self.frontier { LAST } else { bin_of(span.end - span.start) }
     }
 
     #[inline]
@@ -297,15 +332,19 @@ impl Heap {
     /// Marks `id` free and puts it at the front of its bin.
     #[inline]
     fn file(&mut self, id: NodeId) {
+        self.file_in(self.bin_for(&self.span(id)), id);
+    }
+
+    #[inline(always)]
+    fn file_in(&mut self, bin: usize, id: NodeId) {
         let node = &mut self.nodes[id];
-        let bin = if node.start + node.len == self.frontier { LAST } else { bin_of(node.len) };
         let next = self.bins.push(bin, id);
         (node.previous, node.next, node.bin, node.free) = (NodeId::NONE, next, bin as u16, true);
         self.nodes[next].previous = id;
     }
 
     /// Marks `id` used and takes it out of its bin.
-    #[inline]
+    #[inline(always)]
     fn unfile(&mut self, id: NodeId) {
         let node = &mut self.nodes[id];
         debug_assert!(node.free);

@@ -1,5 +1,6 @@
 //! Allocation: the fast path, and then everything that it leaves out.
 
+use std::num::NonZeroU64;
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -24,31 +25,29 @@ use crate::{Checks, Error, Result};
 pub(super) type Taken = (BlockRef, u64);
 
 impl Core {
-    /// Allocates a block, or nothing for zero bytes.
-    #[inline]
-    pub(super) fn allocate(
-        self: &Arc<Self>,
-        request: Request,
+    /// The fast path, for a request with nothing special about it.
+    #[inline(always)]
+    #[track_caller]
+    pub(super) fn take_cached<const RAW: bool>(
+        &self,
+        bytes: usize,
         stream: &Stream,
-    ) -> Result<Option<Taken>> {
-        if (1..=MAX_LEN).contains(&request.bytes)
-            && !self.routes.any()
-            && !self.checks.is_full()
-            && *stream.device() == self.device
-            && let Some(lane) = directory::recent_lane_for(self.id, stream.key())
-            && let Some(mut lane) = lane.lock()
-            && let Some(slot) = match lane.tape.watches() {
-                false => lane.take(request),
-                true => lane.take_on_tape(request.bytes, request.site, request.raw),
-            }
+    ) -> Option<Taken> {
+        if !(1..=MAX_LEN).contains(&(bytes as u64))
+            || self.routes.any()
+            || self.checks.is_full()
+            || *stream.device() != self.device
         {
-            return Ok(Some((lane.block_ref(slot), lane.blocks[slot].address)));
+            return None;
         }
-        self.allocate_slowly(request, stream)
+        let lane = directory::recent_lane_for(self.id, stream.key())?;
+        let (address, slot) = lane.take::<RAW>(bytes)?;
+        Some((BlockRef { lane, slot }, address.get()))
     }
 
+    /// Allocates a block, or nothing for zero bytes.
     #[cold]
-    fn allocate_slowly(
+    pub(super) fn allocate(
         self: &Arc<Self>,
         request: Request,
         stream: &Stream,
@@ -72,7 +71,7 @@ impl Core {
         match (self.take_or_grow(&mut order), order.place) {
             // Another thread has ended the scope since the request was routed.
             (Err(Error::NotCapturing), Place::Capture(Target { filtered: true, .. })) => {
-                self.allocate_slowly(request, stream)
+                self.allocate(request, stream)
             }
             (taken, _) => taken.map(Some),
         }
@@ -229,6 +228,21 @@ impl Core {
     }
 }
 
+impl LaneRef {
+    /// The fast path's locked part. Its result fits two registers: one that went through memory would stall
+    /// the caller as it read it back.
+    #[inline(never)]
+    #[track_caller]
+    fn take<const RAW: bool>(self, bytes: usize) -> Option<(NonZeroU64, Slot)> {
+        let (request, mut lane) = (Request { raw: RAW, ..Request::new(bytes) }, self.lock()?);
+        let (slot, address) = match lane.tape.watches() {
+            false => lane.take(request),
+            true => lane.take_on_tape(request.bytes, request.site, RAW),
+        }?;
+        Some((NonZeroU64::new(address)?, slot))
+    }
+}
+
 /// A request that has been routed.
 pub(super) struct Order<'a> {
     pub request: Request,
@@ -276,7 +290,7 @@ impl Order<'_> {
             Place::Capture(target) => {
                 lane.take_in_capture(self.request, self.stream, target.graph)?
             }
-            Place::Stream | Place::Persistent(_) => lane.take(self.request),
+            Place::Stream | Place::Persistent(_) => lane.take(self.request).map(|(slot, _)| slot),
         };
         Ok(slot.map(|slot| self.finish(lane, slot)))
     }

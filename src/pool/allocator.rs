@@ -72,7 +72,15 @@ impl Allocator {
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Buffer> {
-        Ok(Buffer::new(self.core().allocate(Request::new(bytes), stream)?, bytes))
+        // The two paths meet in plain values, which stay in registers.
+        let (block, address) = match self.core().take_cached::<false>(bytes, stream) {
+            Some(taken) => taken,
+            None => match self.core().allocate(Request::new(bytes), stream)? {
+                Some(taken) => taken,
+                None => return Ok(Buffer::new(None, 0)),
+            },
+        };
+        Ok(Buffer::new(Some((block, address)), bytes))
     }
 
     /// Allocates a block in a capture, which is to be written before each replay begins.
@@ -100,8 +108,9 @@ impl Allocator {
     pub fn copy_out(&self, source: &Buffer, stream: &Stream) -> Result<Buffer> {
         source.address_on(stream)?;
         let request = Request::new(source.len());
-        let copy =
-            Buffer::new(self.persistent(|| self.core().allocate(request, stream))?, source.len());
+        let slowly = || self.persistent(|| self.core().allocate(request, stream));
+        let cached = self.core().take_cached::<false>(source.len(), stream);
+        let copy = Buffer::new(cached.map_or_else(slowly, |taken| Ok(Some(taken)))?, source.len());
         copy.copy_from(stream, source).map(|()| copy)
     }
 

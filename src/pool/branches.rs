@@ -234,6 +234,8 @@ impl Branches {
     /// Fails for another thread's per-thread stream, and on drivers before CUDA 12.3. That costs
     /// some reuse, and no safety.
     pub(super) fn read(&mut self, branch: usize) -> Option<Clock> {
-        self.ancestry.behind(self.streams[branch].local()?).ok()
+        // A scope's branch can be the legacy stream, which is in no capture but can invalidate one.
+        let stream = self.streams[branch].local().filter(|stream| !stream.is_legacy())?;
+        self.ancestry.behind(stream).ok()
     }
 }

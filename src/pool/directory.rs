@@ -32,7 +32,13 @@ impl<K: Copy> Recent<K> {
 
     #[inline]
     fn find(&self, matches: impl Fn(K) -> bool) -> Option<LaneRef> {
-        self.0.iter().map_while(Cell::get).find(|&(key, _)| matches(key)).map(|(_, lane)| lane)
+        for cell in &self.0 {
+            let (key, lane) = cell.get()?;
+            if matches(key) {
+                return Some(lane);
+            }
+        }
+        None
     }
 
     fn remember(&self, key: K, lane: LaneRef) {
@@ -91,13 +97,13 @@ pub(super) fn lane_at(address: u64) -> Option<LaneRef> {
 /// A guess at [`lane_at`].
 #[inline]
 pub(super) fn recent_lane_at(address: u64) -> Option<LaneRef> {
-    BY_REGION.with(|recent| recent.find(|(start, end)| (start..end).contains(&address)))
+    BY_REGION.try_with(|recent| recent.find(|(start, end)| (start..end).contains(&address))).ok()?
 }
 
 /// The lane that allocator number `core` last used for `stream` on this thread.
 #[inline]
 pub(super) fn recent_lane_for(core: u64, stream: StreamKey) -> Option<LaneRef> {
-    BY_STREAM.with(|recent| recent.find(|key| key == (core, stream)))
+    BY_STREAM.try_with(|recent| recent.find(|key| key == (core, stream))).ok()?
 }
 
 pub(super) fn remember_lane_for(core: u64, stream: StreamKey, lane: LaneRef) {

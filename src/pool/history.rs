@@ -144,10 +144,7 @@ impl Lane {
     pub(super) fn source(&self) -> Source {
         // PyTorch calls the legacy stream 0. Another thread's per-thread stream has no handle here.
         let device = &self.core.device;
-        let handle = |stream: &Stream| match stream.handle() {
-            legacy if legacy == device.legacy_stream().handle() => 0,
-            other => other,
-        };
+        let handle = |stream: &Stream| if stream.is_legacy() { 0 } else { stream.handle() };
         let stream = self.home.as_ref().map_or(0, |home| {
             home.local().map_or_else(|| device.per_thread_stream().handle(), handle)
         });
@@ -185,14 +182,14 @@ impl Lane {
         bytes: u64,
         site: &'static Location<'static>,
         raw: bool,
-    ) -> Option<Slot> {
+    ) -> Option<(Slot, u64)> {
         if self.tape.takes_stacks() {
             return None;
         }
-        let slot = self.take(Request { site, raw, ..Request::new(bytes as usize) })?;
+        let (slot, address) = self.take(Request { site, raw, ..Request::new(bytes as usize) })?;
         let origin = Origin { site: Some(site), stack: None };
-        self.tape.allocated(self.blocks[slot].address, bytes, origin);
-        Some(slot)
+        self.tape.allocated(address, bytes, origin);
+        Some((slot, address))
     }
 
     /// Records that the block at `slot` has been allocated or restored, from `stack` if that is new.

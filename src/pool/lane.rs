@@ -4,9 +4,9 @@ use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use ahash::AHashMap;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
+use super::addresses::Addresses;
 use super::arena::{Arena, Backing};
 use super::block::{Block, BlockRef, Blocks, Request, Slot};
 use super::core::Core;
@@ -48,8 +48,7 @@ pub(super) struct Lane {
     /// For small blocks, then for large ones.
     pub arenas: [Arena; 2],
     pub blocks: Blocks,
-    /// The live blocks of the address layer.
-    pub addresses: AHashMap<u64, Slot>,
+    pub addresses: Addresses,
     pub loans: Loans,
     /// Freed blocks that other streams may still be using.
     pub waiting: Waitlist<Slot>,
@@ -90,7 +89,7 @@ impl Lane {
             graphs: None,
             arenas: [Arena::new(backing), Arena::new(backing)],
             blocks: Blocks::default(),
-            addresses: AHashMap::new(),
+            addresses: Addresses::default(),
             loans: Loans::default(),
             waiting: Waitlist::new(),
             unchecked: Vec::new(),
@@ -108,24 +107,24 @@ impl Lane {
         this
     }
 
-    /// Makes a block from the first free span that fits.
-    #[inline]
-    pub(super) fn take(&mut self, request: Request) -> Option<Slot> {
+    /// Makes a block from the first free span that fits, and gives its address too.
+    #[inline(always)]
+    pub(super) fn take(&mut self, request: Request) -> Option<(Slot, u64)> {
         let arena = request.arena();
         let slot = Slot::new(arena, self.arenas[arena].heap.allocate(request.len())?);
-        self.commit(slot, request);
-        Some(slot)
+        Some((slot, self.commit(slot, request)))
     }
 
-    /// Makes a block with one owner from the span at `slot`.
-    #[inline]
-    pub(super) fn commit(&mut self, slot: Slot, request: Request) {
+    /// Makes a block with one owner from the span at `slot`, and returns its address.
+    #[inline(always)]
+    pub(super) fn commit(&mut self, slot: Slot, request: Request) -> u64 {
         let address = self.arenas[slot.arena()].heap.span(slot.node()).start;
         self.new_block(slot, address, request);
         if request.raw {
             self.addresses.insert(address, slot);
         }
         self.account.allocated(request.bytes, request.len());
+        address
     }
 
     #[inline]
@@ -162,7 +161,7 @@ impl LaneRef {
     }
 
     /// Locks the lane, unless it has gone. A lane stays while it has a block or a pool handle.
-    #[inline]
+    #[inline(always)]
     pub(super) fn lock(self) -> Option<LaneGuard> {
         MutexGuard::try_map(self.shell.0.lock(), |lane| {
             lane.as_mut().filter(|lane| lane.this == self)

@@ -19,11 +19,7 @@ impl Recorder {
             let slot = match block {
                 Some(block) => Some(block.slot)
                     .filter(|&slot| block.lane == lane.this && lane.blocks[slot].owners > 0),
-                None => lane
-                    .addresses
-                    .get(&address)
-                    .copied()
-                    .or_else(|| lane.index().get(&address).copied()),
+                None => lane.addresses.get(address).or_else(|| lane.index().get(&address).copied()),
             };
             let Some(graphs) = &mut lane.graphs else { return };
             let Some(recording) = &mut graphs.recording else { return };

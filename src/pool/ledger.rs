@@ -212,7 +212,7 @@ impl Account {
         self.add_live(Tally { blocks: 1, requested, len });
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_live(&mut self, Tally { blocks, requested, len }: Tally) {
         let meter = &*self.meter;
         add(&meter.allocations, blocks as i64);

@@ -27,6 +27,11 @@ struct Loan {
 }
 
 impl Loans {
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The block that was last lent at `address`.
     #[inline]
     pub(super) fn at(&self, address: u64) -> Option<Slot> {

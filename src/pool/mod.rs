@@ -7,6 +7,7 @@
 //! Locks are taken in this order: a pool's replay order, [`Core::slow`](core::Core::slow), one
 //! lane, and then any one of the rest. No lane is locked while a thread waits for the device.
 
+mod addresses;
 mod allocate;
 mod allocator;
 mod ancestry;

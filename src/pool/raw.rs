@@ -27,6 +27,9 @@ use crate::{AddressProblem, Allocator, Buffer, Error, Result, Stream};
 #[inline]
 #[track_caller]
 pub fn allocate(allocator: &Allocator, bytes: usize, stream: &Stream) -> Result<u64> {
+    if let Some((_, address)) = allocator.core().take_cached::<true>(bytes, stream) {
+        return Ok(address);
+    }
     let request = Request { raw: true, ..Request::new(bytes) };
     Ok(allocator.core().allocate(request, stream)?.map_or(0, |(_, address)| address))
 }
@@ -92,6 +95,21 @@ pub(crate) fn device_at(address: u64) -> Option<crate::Device> {
 
 #[inline]
 fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
+    if let Some(mut lane) = directory::recent_lane_at(address).and_then(LaneRef::lock)
+        && lane.loans.is_empty()
+        && stream.is_none_or(|stream| *stream.device() == lane.core.device)
+        && let Some(slot) = lane.addresses.remove(address)
+    {
+        stream.inspect(|stream| lane.note_use(slot, stream));
+        lane.blocks[slot].raw = false;
+        disown(lane, slot);
+        return Ok(());
+    }
+    release_slowly(address, stream)
+}
+
+#[inline(never)]
+fn release_slowly(address: u64, stream: Option<&Stream>) -> Result<()> {
     if address != 0 {
         let (mut lane, slot) = find(address)?;
         if let Some(stream) = stream {
@@ -102,7 +120,7 @@ fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
             loans::end(lane, address);
             return Ok(());
         }
-        lane.addresses.remove(&address);
+        lane.addresses.remove(address);
         lane.blocks[slot].raw = false;
         disown(lane, slot);
     }
@@ -119,7 +137,7 @@ fn find(address: u64) -> Result<(LaneGuard, Slot)> {
 fn find_in(lane: LaneRef, address: u64) -> Option<(LaneGuard, Slot)> {
     let lane = lane.lock()?;
     let lent = lane.loans.at(address);
-    let slot = lent.or_else(|| lane.addresses.get(&address).copied())?;
+    let slot = lent.or_else(|| lane.addresses.get(address))?;
     Some((lane, slot))
 }
 

@@ -62,7 +62,7 @@ impl Checkpoint {
     pub fn take(pool: &Pool) -> Result<Self> {
         let lane = pool.lane();
         lane.refuse_recording()?;
-        let mut blocks = Vec::with_capacity(lane.addresses.len());
+        let mut blocks = Vec::with_capacity(lane.addresses.iter().len());
         lane.for_each_live(|slot, block| {
             let (bytes, site, guarded) = (block.requested, block.site, block.guarded);
             blocks.extend(block.raw.then(|| Saved {
@@ -92,13 +92,13 @@ impl Checkpoint {
         lane.refuse_recording()?;
 
         let is_live = |saved: &&Saved| {
-            let slot = lane.addresses.get(&saved.address);
-            slot.is_some_and(|&slot| lane.blocks[slot].serial == saved.serial)
+            let slot = lane.addresses.get(saved.address);
+            slot.is_some_and(|slot| lane.blocks[slot].serial == saved.serial)
         };
         let (kept, gone): (Vec<_>, Vec<_>) = self.blocks.iter().partition(is_live);
         let kept: AHashSet<_> = kept.iter().map(|saved| saved.address).collect();
         let later = lane.addresses.iter().filter(|(address, _)| !kept.contains(address));
-        let mut later: Vec<_> = later.map(|(&address, &slot)| (address, slot)).collect();
+        let mut later: Vec<_> = later.collect();
         later.sort_unstable_by_key(|&(address, _)| address);
         lane.replace(&later, &gone)?;
         lane.account.update(|stats| stats.raw_restores += 1);
@@ -136,7 +136,7 @@ impl Lane {
         }
 
         for &(address, slot) in later {
-            self.addresses.remove(&address);
+            self.addresses.remove(address);
             self.blocks[slot].raw = false;
         }
         for &(_, slot) in &demoted {

@@ -102,9 +102,8 @@ pub unsafe extern "C" fn graphpool_scope_filter(
     guard(|| {
         let (out, PoolHandle(pool)) = (output(out, None)?, required("pool", pool)?);
         let accepts = required("accepts", accepts)?;
-        let legacy = pool.allocator().device().legacy_stream().key();
         let scope = raw::Scope::open(pool, move |stream| {
-            let stream = stream.cu_stream().filter(|_| stream.key() != legacy);
+            let stream = stream.cu_stream().filter(|_| !stream.is_legacy());
             // SAFETY: the caller's duty.
             unsafe { accepts(data.data(), stream.unwrap_or_default().cast()) }
         })?;

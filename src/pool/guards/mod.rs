@@ -214,7 +214,7 @@ impl Core {
             && let Some(mut lane) = block.lane.lock()
         {
             lane.blocks[block.slot].set(State::Bare);
-            lane.addresses.remove(&address);
+            lane.addresses.remove(address);
             disown(lane, block.slot);
         }
         Ok(armed.map(|()| (block, address))?)
