@@ -18,3 +18,9 @@ END
 fi
 c++ -std=c++17 -fsyntax-only -Wall -Wextra -Werror \
     -isystem $headers/torch/include -isystem $headers/nvidia/cu13/include cuda/torch/adapter.cpp
+
+# These headers serve for the example in docs/c.md too.
+{
+    printf '#include <%s>\n' stdio.h cuda_runtime_api.h graphpool.h
+    echo 'int main(void) {' && sed -n '/^```c$/,/^```$/{/```/!p}' docs/c.md && echo '}'
+} | cc -fsyntax-only -Wall -Werror -Icuda -isystem $headers/nvidia/cu13/include -x c -

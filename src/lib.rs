@@ -44,8 +44,8 @@ pub use interop::hook;
 pub use interop::libtorch;
 pub use interop::typed;
 pub use pool::{
-    Allocator, Backing, Buffer, Checkpoint, Checks, IpcHandle, OnSleep, Pool, PoolOptions, Stats,
-    WeakBuffer, raw,
+    Allocator, Backing, Buffer, Checkpoint, Checks, FailedRequest, IpcHandle, Observer, OnSleep,
+    Pool, PoolOptions, Stats, WeakBuffer, raw,
 };
 pub use report::{
     Audit, BlockInfo, Corruption, Coverage, Estimate, Fault, FaultKind, Finding, Frame, GraphInfo,
@@ -59,6 +59,7 @@ pub use report::{
 #[doc = include_str!("../docs/capture.md")]
 #[doc = include_str!("../docs/checks.md")]
 #[doc = include_str!("../docs/cudarc.md")]
+#[doc = include_str!("../docs/libtorch.md")]
 #[doc = include_str!("../docs/outputs.md")]
 #[doc = include_str!("../docs/plans.md")]
 #[doc = include_str!("../docs/profiling.md")]

@@ -28,3 +28,8 @@ pub use graphpool;
 pub use graphs::{Graph, Graphs};
 pub use output::{Output, Tensors};
 pub use tree::{Input, Tree};
+
+/// Compiles the examples in the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/candle.md")]
+struct Manual;
