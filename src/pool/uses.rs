@@ -53,7 +53,9 @@ impl Lane {
         stream: &Stream,
         reader: Option<&str>,
     ) -> Result<()> {
-        let fate = self.pin_if_captured(slot, stream);
+        // With a guess at the status, a block under capture would be reported as unwritten.
+        let status = self.status_of(stream)?;
+        let fate = self.pin_if_captured(slot, stream, Ok(status));
         if fate.runs
             && let Some(output) = self.blocks[slot].provenance()
         {
@@ -69,14 +71,23 @@ impl Lane {
     pub(super) fn note_use(&mut self, slot: Slot, stream: &Stream) {
         if self.core.routes.any() || !self.is_home(stream) {
             std::hint::cold_path();
-            let fate = self.pin_if_captured(slot, stream);
+            let fate = self.pin_if_captured(slot, stream, self.status_of(stream));
             self.note(slot, stream, fate);
         }
     }
 
+    /// Asks the driver only while some pool has a capture open.
+    fn status_of(&self, stream: &Stream) -> DeviceResult<CaptureStatus> {
+        if self.core.routes.any() { stream.status() } else { Ok(CaptureStatus::None) }
+    }
+
     /// If `stream` is capturing into another pool, has that graph pin the block.
-    fn pin_if_captured(&mut self, slot: Slot, stream: &Stream) -> Fate {
-        let status = if self.core.routes.any() { stream.status() } else { Ok(CaptureStatus::None) };
+    fn pin_if_captured(
+        &mut self,
+        slot: Slot,
+        stream: &Stream,
+        status: DeviceResult<CaptureStatus>,
+    ) -> Fate {
         if status == Ok(CaptureStatus::None) {
             return Fate {
                 own: self.recording().is_some_and(|open| open.warms_up(stream)),
