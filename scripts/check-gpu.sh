@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs what CI cannot: the test suite on a GPU, and the examples under compute-sanitizer.
+# Runs what CI cannot: the test suite on a GPU, the examples under compute-sanitizer, and a soak.
 # FOLDER is one made by scripts/pack.sh; without it, this builds one.
 set -euo pipefail
 folder=$(realpath -m "${1:-$(dirname "$0")/../target/packed}")
@@ -22,3 +22,4 @@ for example in quickstart train_tree; do
     # The audit finds a kernel's last parameter by asking for the next, which is an error.
     GRAPHPOOL_CHECKS=full sanitize --tool memcheck --report-api-errors no "$folder/$example"
 done
+"$folder/soak" --seconds 180 cuda
