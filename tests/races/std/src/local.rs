@@ -1,0 +1,66 @@
+//! Thread-locals for shuttle's threads, which all run on one real thread.
+//!
+//! shuttle destroys every thread-local as its thread exits. The real ones that have no destructor stay
+//! usable to the end, and the allocator relies on that, so those are kept here instead.
+
+use ::std::any::Any;
+use ::std::cell::{Cell, RefCell};
+use ::std::collections::HashMap;
+use ::std::rc::Rc;
+
+use shuttle::current::TaskId;
+
+/// By thread, and by the address of the key.
+type Values = HashMap<(TaskId, usize), Rc<dyn Any>>;
+
+::std::thread_local!(static LASTING: RefCell<Values> = RefCell::default());
+
+/// Each execution numbers its threads anew.
+pub(crate) fn forget_all() {
+    LASTING.take();
+}
+
+pub struct LocalKey<T: 'static> {
+    pub init: fn() -> T,
+    pub destroyed: &'static shuttle::thread::LocalKey<T>,
+}
+
+impl<T> LocalKey<T> {
+    pub fn with<R>(&'static self, body: impl FnOnce(&T) -> R) -> R {
+        if ::std::mem::needs_drop::<T>() {
+            return self.destroyed.with(body);
+        }
+        let key = (shuttle::current::me(), ::std::ptr::from_ref(self).addr());
+        let value = LASTING.with_borrow_mut(|values| {
+            values.entry(key).or_insert_with(|| Rc::new((self.init)())).clone()
+        });
+        body(value.downcast_ref().expect("a key has one type"))
+    }
+}
+
+impl<T> LocalKey<Cell<T>> {
+    pub fn get(&'static self) -> T
+    where
+        T: Copy,
+    {
+        self.with(Cell::get)
+    }
+
+    pub fn set(&'static self, value: T) {
+        self.with(|cell| cell.set(value));
+    }
+
+    pub fn replace(&'static self, value: T) -> T {
+        self.with(|cell| cell.replace(value))
+    }
+}
+
+#[macro_export]
+macro_rules! thread_local {
+    ($($(#[$attribute:meta])* $visibility:vis static $name:ident: $type:ty = $init:expr);* $(;)?) => {
+        $($(#[$attribute])* $visibility static $name: $crate::LocalKey<$type> = {
+            $crate::shuttle::thread_local!(static DESTROYED: $type = ($name.init)());
+            $crate::LocalKey { init: || $init, destroyed: &DESTROYED }
+        };)*
+    };
+}

@@ -1,0 +1,47 @@
+//! Giving memory back against a replay. Work that touches unmapped memory faults the host device.
+
+use graphpool::{Buffer, Error, Graph, Pool};
+
+use crate::rig::*;
+
+/// A graph that passes `tag` from weights that only it keeps, through its scratch, to an outside block.
+fn relay(rig: &Rig, pool: &Pool, tag: u8) -> (Graph, Buffer) {
+    let (weights, result) = (rig.filled(&rig.main, tag), rig.filled(&rig.main, 0));
+    let body = |_: &_| result.copy_from(&rig.main, &rig.copy_unrecorded(&weights)?);
+    let (graph, ()) = pool.capture_with(&rig.main, options(), body).unwrap();
+    rig.main.synchronize().unwrap();
+    (graph, result)
+}
+
+/// Two graphs share their scratch, and each is dropped with its replay in flight.
+#[test]
+fn a_trim_against_replays() {
+    race(&["kept", "released"], |rig, _| {
+        let pool = rig.alloc.private_pool();
+        let [(first, one), (second, two)] = [1, 2].map(|tag| relay(&rig, &pool, tag));
+        let replays = [
+            rig.spawn(move |rig| first.replay(&rig.main).unwrap()),
+            rig.spawn(move |rig| second.replay(&rig.side).unwrap()),
+        ];
+        let trimmer = rig.spawn(|rig| rig.alloc.trim().unwrap() + rig.alloc.trim().unwrap());
+        let released = trimmer.join().unwrap();
+        replays.into_iter().for_each(|replay| replay.join().unwrap());
+        assert_holds(&one, &rig.main, 1);
+        assert_holds(&two, &rig.side, 2);
+        if released > 0 { "released" } else { "kept" }
+    });
+}
+
+#[test]
+fn a_sleep_against_a_replay() {
+    race(&["refused", "replayed"], |rig, _| {
+        let pool = rig.alloc.private_pool();
+        let (graph, result) = relay(&rig, &pool, 1);
+        let sleeper = rig.spawn(move |_| pool.sleep().unwrap());
+        let replayed = graph.replay(&rig.side);
+        sleeper.join().unwrap();
+        assert!(matches!(replayed, Ok(()) | Err(Error::Asleep { .. })), "{replayed:?}");
+        assert_holds(&result, &rig.side, replayed.is_ok().into());
+        replayed.map_or("refused", |()| "replayed")
+    });
+}
