@@ -54,7 +54,7 @@ suite! {
     }
 
     fn a_pool_is_reusable_after_its_last_graph_in_any_drop_order(rig: &Rig) {
-        for round in 0..100 {
+        for round in (0..1000).map(|round| round as u8) {
             let (graph, output) = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(4 * MIB, round))).unwrap();
             graph.replay(&rig.stream).unwrap();
             assert_holds(&output, &rig.stream, round);

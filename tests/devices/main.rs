@@ -19,10 +19,12 @@ mod branches;
 mod capture;
 mod checkpoints;
 mod cudarc_streams;
+mod exit;
 mod foreign_nodes;
 mod guards;
 mod history;
 mod history_model;
+mod interruptions;
 mod leak_scopes;
 mod leaks;
 mod lifetimes;
@@ -60,7 +62,9 @@ const ON_BOTH: &[&[Test]] = &[
     branches::TESTS,
     capture::TESTS,
     checkpoints::TESTS,
+    exit::TESTS,
     guards::TESTS,
+    interruptions::TESTS,
     leak_scopes::TESTS,
     history::TESTS,
     history_model::TESTS,
@@ -85,6 +89,11 @@ const ON_BOTH: &[&[Test]] = &[
 ];
 
 fn main() {
+    if let [_, first, device, ending] = &std::env::args().collect::<Vec<_>>()[..]
+        && first == exit::CHILD
+    {
+        return exit::child(device, ending).unwrap();
+    }
     let no_gpu = matches!(Device::cuda(0), Err(Error::Device(error)) if error.kind() == DeviceErrorKind::NoGpu);
     let name = |device, module: &str, test| {
         format!("{device}::{}::{test}", module.trim_start_matches("devices::"))

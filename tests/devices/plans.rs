@@ -46,10 +46,14 @@ suite! {
     fn the_order_of_captures_makes_no_difference(rig: &Rig) {
         let mut shuffled: Vec<usize> = (1..=64).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
-        for order in [(1..=64).collect(), (1..=64).rev().collect(), shuffled] {
+        let orders = [(1..=64).collect(), (1..=64).rev().collect(), shuffled];
+        for (order, planned) in orders.iter().flat_map(|order| [(order, true), (order, false)]) {
             let pool = rig.alloc.private_pool();
-            let capture = |n: usize| pool.capture_planned(&rig.stream, named(n), |_| rig.buffer(n * 8 * MIB).view(0..1)?.fill(&rig.stream, 1));
-            let _graphs: Vec<_> = order.into_iter().map(capture).collect::<Result<_>>().unwrap();
+            let capture = |&n: &usize| {
+                let body = |_: &_| rig.buffer(n * 8 * MIB).view(0..1)?.fill(&rig.stream, 1);
+                if planned { pool.capture_planned(&rig.stream, named(n), body) } else { pool.capture(&rig.stream, body) }
+            };
+            let _graphs: Vec<_> = order.iter().map(capture).collect::<Result<_>>().unwrap();
             assert_eq!(pool.stats().reserved_bytes, 512 * MIB as u64);
         }
     }

@@ -143,6 +143,21 @@ suite! {
         });
     }
 
+    fn a_clone_or_a_view_alone_keeps_an_output_from_later_graphs(rig: &Rig) {
+        let handles: [fn(&Buffer) -> Buffer; 2] = [Buffer::clone, |output| output.view(8..16).unwrap()];
+        for handle in handles {
+            let (mut tree, x) = (Tree::new(&rig.alloc), rig.filled(KIB, 1));
+            thrice(&mut tree, |tree, _| drop(next(rig, tree, "f", &x)));
+            thrice(&mut tree, |tree, _| {
+                let kept = handle(&next(rig, tree, "f", &x));
+                let later = tree.run("g", &rig.stream, None::<Buffer>, |_| Ok(vec![rig.filled(KIB, 9)])).unwrap();
+                assert!(!overlap(&span(&kept), &span(&later[0])));
+                assert_holds(&kept, &rig.stream, 2);
+            });
+            assert_eq!(shape(&tree), "f|  g");
+        }
+    }
+
     fn aliases_survive_a_restore_as_one_block(rig: &Rig) {
         let mut tree = Tree::new(&rig.alloc);
         let twins = |tree: &mut Tree| tree.run("twins", &rig.stream, None::<Buffer>, |_| {
