@@ -10,5 +10,5 @@ cargo clippy --locked --workspace --all-targets -- --deny warnings
 # A process each: a test leaves state in the allocator's statics, and a failed one leaves locks held.
 tests=$(cargo test --locked --quiet --test races -- --list "$@" | sed -n 's/: test$//p')
 for test in ${tests:?no test matches}; do
-    cargo test --locked --quiet --test races -- --exact "$test" --nocapture --format pretty | grep -v '^$\|^running\|^test result: ok'
+    cargo test --locked --quiet --test races -- --exact "$test" --format pretty | grep -v "^$\|^running\|^test result: ok"
 done

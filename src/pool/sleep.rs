@@ -121,6 +121,8 @@ impl Core {
                 lane.nap.get_or_insert_default().saved = Some(saved);
             }
         }
+        // Another thread's check of a freed block may have found its lane still here.
+        drop(self.routes.awake.write());
         lanes.iter().try_for_each(|&lane| self.unmap(lane))?;
         Ok(before.saturating_sub(self.ledger.reserved()))
     }

@@ -9,6 +9,7 @@ use super::{State, Subject};
 use crate::Result;
 use crate::device::{DeviceResult, Patience, Stage, Stream};
 use crate::pool::block::{BlockRef, Slot};
+use crate::pool::core::Core;
 use crate::pool::free::unpin;
 use crate::pool::lane::{Lane, LaneRef};
 use crate::pool::waitlist::{Fences, Streams};
@@ -32,7 +33,12 @@ pub(super) fn arm(block: BlockRef, stream: &Stream) -> DeviceResult<()> {
 }
 
 /// Checks and recycles a lane's freed blocks on `home`, its own stream, which is not capturing.
-pub(super) fn check_freed_on(lane: LaneRef, home: &Stream) -> DeviceResult<()> {
+pub(super) fn check_freed_on(core: &Core, lane: LaneRef, home: &Stream) -> DeviceResult<()> {
+    let _no_new_sleep = core.routes.awake.read();
+    // A sleep that has begun may have waited for `home` already.
+    if lane.lock().is_some_and(|lane| lane.nap.is_some()) {
+        return Ok(());
+    }
     check_unchecked(lane, |slots| check(lane, slots, home, Stage::Freed).map(|()| true))
 }
 
@@ -79,6 +85,7 @@ fn check_aside(
     if !Fences::idle(users, patience)? {
         return Ok(false);
     }
+    let _no_unmapping = core.routes.awake.read();
     core.guards.aside(|stream| check(lane, slots, stream, stage)).map(|()| true)
 }
 

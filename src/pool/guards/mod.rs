@@ -21,7 +21,7 @@ pub(super) use eager::check_freed;
 use tags::Tags;
 
 use super::allocate::{Order, Place, Taken};
-use super::block::{Block, Slot};
+use super::block::{Block, BlockRef, Slot};
 use super::core::Core;
 use super::free::disown;
 use super::lane::{Lane, LaneGuard};
@@ -194,22 +194,11 @@ impl Core {
         self.guards.settle()?;
         if let Place::Stream = order.place {
             self.guards.poll()?;
-            order
-                .known_lane(self)
-                .map(|lane| eager::check_freed_on(lane, order.stream))
-                .transpose()?;
+            let lane = order.known_lane(self);
+            lane.map(|lane| eager::check_freed_on(self, lane, order.stream)).transpose()?;
         }
         let (block, address) = self.take_or_grow(&mut order)?;
-        let stage = if order.request.filled { Stage::BornFull } else { Stage::Born };
-        let armed = match order.place {
-            Place::Capture(_) => block
-                .lane
-                .lock()
-                .map_or(Ok(()), |mut lane| lane.arm_own(block.slot, order.stream, stage)),
-            Place::Stream => eager::arm(block, order.stream),
-            // The capture would poison it anew at every replay.
-            Place::Persistent(_) => self.guards.aside(|stream| eager::arm(block, stream)),
-        };
+        let armed = self.arm_new(block, &order);
         if armed.is_err()
             && let Some(mut lane) = block.lane.lock()
         {
@@ -217,7 +206,23 @@ impl Core {
             lane.addresses.remove(address);
             disown(lane, block.slot);
         }
-        Ok(armed.map(|()| (block, address))?)
+        armed.map(|()| (block, address))
+    }
+
+    /// A sleep may have begun since the request was routed, and would unmap the block under its kernel.
+    fn arm_new(&self, block: BlockRef, order: &Order<'_>) -> Result<()> {
+        let _no_new_sleep = self.routes.awake.read();
+        block.lane.lock().map_or(Ok(()), |lane| lane.refuse_asleep())?;
+        let stage = if order.request.filled { Stage::BornFull } else { Stage::Born };
+        Ok(match order.place {
+            Place::Capture(_) => block
+                .lane
+                .lock()
+                .map_or(Ok(()), |mut lane| lane.arm_own(block.slot, order.stream, stage)),
+            Place::Stream => eager::arm(block, order.stream),
+            // The capture would poison it anew at every replay.
+            Place::Persistent(_) => self.guards.aside(|stream| eager::arm(block, stream)),
+        }?)
     }
 }
 

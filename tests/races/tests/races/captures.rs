@@ -54,14 +54,18 @@ fn a_free_against_the_audit() {
 /// To finish these frees, a trim has to set fences on the very streams that are joining the capture.
 #[test]
 fn a_free_and_a_trim_never_invalidate_a_capture() {
-    race(&["in the capture", "outside it"], |rig, number| {
+    race(&["in the capture", "outside it"], |mut rig, number| {
         rig.alloc.set_checks([Checks::Off, Checks::Audit][number as usize % 2]);
+        if number % 4 < 2 {
+            // Another thread can fence this only through the legacy stream, which a capture forbids.
+            rig.main = rig.alloc.device().per_thread_stream();
+        }
         let (pool, unrelated) = (rig.alloc.private_pool(), rig.filled(&rig.main, 1));
         unrelated.address_on(&rig.side).unwrap();
         let freer = rig.spawn(|rig| {
             drop(unrelated);
             rig.alloc.trim().unwrap();
-            let inside = rig.main.is_capturing().unwrap();
+            let inside = rig.side.is_capturing().unwrap();
             rig.alloc.trim().unwrap();
             inside
         });

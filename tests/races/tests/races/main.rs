@@ -5,5 +5,7 @@
 mod captures;
 mod exits;
 mod handles;
+mod medley;
 mod replays;
 mod rig;
+mod sleeps;

@@ -1,11 +1,11 @@
 //! Giving memory back against a replay. Work that touches unmapped memory faults the host device.
 
-use graphpool::{Buffer, Error, Graph, Pool};
+use graphpool::{Buffer, Graph, Pool};
 
 use crate::rig::*;
 
 /// A graph that passes `tag` from weights that only it keeps, through its scratch, to an outside block.
-fn relay(rig: &Rig, pool: &Pool, tag: u8) -> (Graph, Buffer) {
+pub fn relay(rig: &Rig, pool: &Pool, tag: u8) -> (Graph, Buffer) {
     let (weights, result) = (rig.filled(&rig.main, tag), rig.filled(&rig.main, 0));
     let body = |_: &_| result.copy_from(&rig.main, &rig.copy_unrecorded(&weights)?);
     let (graph, ()) = pool.capture_with(&rig.main, options(), body).unwrap();
@@ -23,25 +23,17 @@ fn a_trim_against_replays() {
             rig.spawn(move |rig| first.replay(&rig.main).unwrap()),
             rig.spawn(move |rig| second.replay(&rig.side).unwrap()),
         ];
-        let trimmer = rig.spawn(|rig| rig.alloc.trim().unwrap() + rig.alloc.trim().unwrap());
+        let trimmer = rig.spawn(|rig| {
+            let released = rig.alloc.trim().unwrap();
+            // These take the weights' bytes, if those are free.
+            drop([(); 2].map(|()| rig.filled(&rig.main, 9)));
+            rig.main.synchronize().unwrap();
+            released + rig.alloc.trim().unwrap()
+        });
         let released = trimmer.join().unwrap();
         replays.into_iter().for_each(|replay| replay.join().unwrap());
         assert_holds(&one, &rig.main, 1);
         assert_holds(&two, &rig.side, 2);
         if released > 0 { "released" } else { "kept" }
-    });
-}
-
-#[test]
-fn a_sleep_against_a_replay() {
-    race(&["refused", "replayed"], |rig, _| {
-        let pool = rig.alloc.private_pool();
-        let (graph, result) = relay(&rig, &pool, 1);
-        let sleeper = rig.spawn(move |_| pool.sleep().unwrap());
-        let replayed = graph.replay(&rig.side);
-        sleeper.join().unwrap();
-        assert!(matches!(replayed, Ok(()) | Err(Error::Asleep { .. })), "{replayed:?}");
-        assert_holds(&result, &rig.side, replayed.is_ok().into());
-        replayed.map_or("refused", |()| "replayed")
     });
 }
