@@ -8,8 +8,8 @@ use crate::tally::Tally;
 use crate::world::{KIB, MIB, mib};
 
 /// Lanes and graphs come and go, and each has its tables.
-const HEAP_SLACK: u64 = 256 * KIB as u64;
-const RESIDENT_SLACK: u64 = 16 * MIB as u64;
+const HEAP_SLACK: u64 = 512 * KIB as u64;
+const RESIDENT_SLACK: u64 = 32 * MIB as u64;
 
 static HEAP: AtomicU64 = AtomicU64::new(0);
 

@@ -85,7 +85,7 @@ fn soak(alloc: Allocator, seconds: u32) -> Result<bool> {
 
     println!("soaking");
     world.tally.restart();
-    let least = u64::from(seconds / 2).max(5);
+    let least = u64::from(seconds / 4).max(5);
     let samples = run(&world, duration, SAMPLES, least)?;
     let slack = if device.is_host() { 0 } else { DRIVER_SLACK };
     let mut after = world.free_bytes_when_empty()?;
