@@ -1,15 +1,16 @@
 //! The closures that scenarios run. Each returns a copy of its input, and can fail between any two calls.
 
-use graphpool::{Buffer, Result};
+use graphpool::{Buffer, Checks, Result};
 
 use crate::sweep::Run;
 use crate::{KIB, MIB};
 
 impl Run {
-    /// Through scratch that is large enough to make a pool grow.
+    /// Through scratch that has an arena to itself, unless poisoning that much would slow the sweep.
     pub fn chain(&self, input: &Buffer) -> Result<Buffer> {
         self.hazard()?;
-        let scratch = self.alloc.allocate(MIB + KIB, &self.main)?.view(0..KIB)?;
+        let bytes = if self.alloc.checks() == Checks::Full { KIB } else { MIB + KIB };
+        let scratch = self.alloc.allocate(bytes, &self.main)?.view(0..KIB)?;
         self.hazard()?;
         scratch.copy_from(&self.main, input)?;
         self.hazard()?;

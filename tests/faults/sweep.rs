@@ -139,8 +139,9 @@ impl Run {
     /// One operation, which must leave the live blocks as they were if it fails, and work the next time.
     #[track_caller]
     pub fn step<T>(&self, operation: impl FnMut() -> Result<T>) -> Result<T> {
-        let before = live_blocks(&self.alloc);
-        self.step_with(operation, || assert_eq!(live_blocks(&self.alloc), before))
+        let may_fail = self.fuse.get().is_some() || self.down.get();
+        let before = may_fail.then(|| live_blocks(&self.alloc));
+        self.step_with(operation, || assert_eq!(Some(live_blocks(&self.alloc)), before))
     }
 
     /// Like [`step`](Self::step), with another check of what a failure leaves.
