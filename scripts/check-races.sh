@@ -6,7 +6,7 @@ cd "$(dirname "$0")/../tests/races"
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$PWD/../../target}
 
 cargo fmt --all --check
-cargo clippy --locked --workspace --all-targets -- --deny warnings
+cargo clippy --locked --workspace --lib --test races -- --deny warnings
 # A process each: a test leaves state in the allocator's statics, and a failed one leaves locks held.
 tests=$(cargo test --locked --quiet --test races -- --list "$@" | sed -n 's/: test$//p')
 for test in ${tests:?no test matches}; do

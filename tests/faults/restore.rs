@@ -1,6 +1,6 @@
 //! Checkpoints. A restore calls the device only to finish frees, so there are some to finish.
 
-use graphpool::Error;
+use graphpool::{Error, raw};
 
 use crate::KIB;
 use crate::sweep::*;
@@ -36,5 +36,25 @@ fn a_failed_restore_changes_nothing() {
         run.assert_holds(&a, main, 2);
         assert!(matches!(run.unharmed(|| b.read::<u8>(main)), Err(Error::Overwritten(_))));
         Ok(())
+    });
+}
+
+#[test]
+fn a_failed_restore_of_addresses_changes_nothing() {
+    sweep(CALLS, &[AUDIT, SEGMENTS], |run| {
+        let (pool, Run { alloc, main, side, .. }) = (run.alloc.private_pool(), run);
+        let in_scope = |stream| {
+            let _scope = raw::Scope::open(&pool, |_| true)?;
+            raw::allocate(alloc, KIB, stream)
+        };
+        let first = run.step(|| in_scope(main))?;
+        let checkpoint = raw::Checkpoint::take(&pool)?;
+        let later = run.step(|| in_scope(side));
+        run.unharmed(|| raw::free_on(first, side))?;
+        let later = later?;
+        let restored =
+            run.step(|| checkpoint.restore(&pool)).inspect_err(|_| raw::free(later).unwrap())?;
+        assert_eq!((restored.freed, restored.live), (vec![later], vec![first]));
+        raw::free(first)
     });
 }

@@ -30,6 +30,17 @@ macro_rules! atomic {
                 self.0.store(value, order);
             }
 
+            pub fn compare_exchange(
+                &self,
+                current: $value,
+                new: $value,
+                success: Ordering,
+                failure: Ordering,
+            ) -> Result<$value, $value> {
+                switch();
+                self.0.compare_exchange(current, new, success, failure)
+            }
+
             pub fn fetch_update(
                 &self,
                 set: Ordering,

@@ -1,7 +1,8 @@
 //! The standard library, with threads, thread-locals and atomics that shuttle schedules.
 //!
 //! A crate that depends on this under the name `std` needs no change to its source. `Arc` and `OnceLock`
-//! are the real ones, so no thread is interrupted inside them.
+//! are the real ones, so no thread is interrupted inside them. This has little more than the library uses:
+//! a use of anything else fails to compile, and so cannot escape the scheduler.
 
 mod atomic;
 mod explore;

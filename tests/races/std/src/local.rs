@@ -9,6 +9,7 @@ use ::std::collections::HashMap;
 use ::std::rc::Rc;
 
 use shuttle::current::TaskId;
+use shuttle::thread::AccessError;
 
 /// By thread, and by the address of the key.
 type Values = HashMap<(TaskId, usize), Rc<dyn Any>>;
@@ -27,14 +28,18 @@ pub struct LocalKey<T: 'static> {
 
 impl<T> LocalKey<T> {
     pub fn with<R>(&'static self, body: impl FnOnce(&T) -> R) -> R {
+        self.try_with(body).expect("the thread-local has been destroyed")
+    }
+
+    pub fn try_with<R>(&'static self, body: impl FnOnce(&T) -> R) -> Result<R, AccessError> {
         if ::std::mem::needs_drop::<T>() {
-            return self.destroyed.with(body);
+            return self.destroyed.try_with(body);
         }
         let key = (shuttle::current::me(), ::std::ptr::from_ref(self).addr());
         let value = LASTING.with_borrow_mut(|values| {
             values.entry(key).or_insert_with(|| Rc::new((self.init)())).clone()
         });
-        body(value.downcast_ref().expect("a key has one type"))
+        Ok(body(value.downcast_ref().expect("a key has one type")))
     }
 }
 

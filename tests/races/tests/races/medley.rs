@@ -79,6 +79,13 @@ const OPERATIONS: &[(&str, Operation)] = &[
             expect(&tree.run(0, own, [&stage.weights], body)?[0], own, WEIGHT)
         })
     }),
+    ("open a scope", |stage, own| {
+        let (pool, thread) = (stage.rig.alloc.private_pool(), std::thread::current().id());
+        let scope = raw::Scope::open(&pool, move |_| std::thread::current().id() == thread)?;
+        let output = stage.relay(own)?;
+        drop((scope, pool));
+        expect(&output, own, WEIGHT)
+    }),
     ("restore", |stage, _| stage.pool.restore(&stage.pool.checkpoint()?)),
     ("trim", |stage, _| stage.rig.alloc.trim().map(drop)),
     ("verify", |stage, _| stage.rig.alloc.verify()),
