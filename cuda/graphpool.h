@@ -204,6 +204,14 @@ graphpool_status graphpool_checkpoint_release(graphpool_checkpoint *checkpoint);
 // Gives all idle memory back to the device. This is safe during captures.
 graphpool_status graphpool_trim(int32_t device);
 
+// Like `graphpool_trim`, for the pools whose handles have ended. Every cache stays.
+graphpool_status graphpool_trim_released_pools(int32_t device);
+
+// Has memory wait for every stream that has allocated, and the legacy one, before it is unmapped or moves to
+// another stream. This is for programs that use a block on a second stream and do not record that, but make its
+// own stream wait instead.
+graphpool_status graphpool_expect_unrecorded_uses(int32_t device);
+
 // Waits for the work that uses the device's memory, and reports any overrun or stale read as
 // `GRAPHPOOL_STATUS_CORRUPTION`. Only `GRAPHPOOL_CHECKS=full` finds those. Messages call this `Allocator::verify`.
 graphpool_status graphpool_verify(int32_t device);
@@ -300,9 +308,8 @@ graphpool_status graphpool_scope_warm_up(const graphpool_pool *pool,
 // open before a capture begins and end after it. The newest scope that accepts a stream gets the block,
 // unless the stream's capture is attached to a pool. A pool takes either such scopes or the other kinds.
 //
-// There is no audit. All that the pool has handed out stays mapped while it has a handle, and then until
-// the graphs that allocated it have gone. Those graphs must not run at the same time as each other, or as
-// real work in the pool.
+// There is no audit, and the rules are PyTorch's. Bytes are reused only on the stream that first had them.
+// They stay mapped while the pool has a handle, and then until the graphs that allocated them have gone.
 //
 // `accepts` runs on the allocating thread with no lock held, and must not allocate. It is given a
 // `CUstream`, which is null for the legacy default stream. `destroy` ends `data`, even if this call fails.

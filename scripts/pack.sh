@@ -5,7 +5,7 @@ folder=$(realpath -m "${1:?usage: scripts/pack.sh FOLDER}")
 cd "$(dirname "$0")/.."
 mkdir -p "$folder"
 
-cargo build --release --features cublas --bin graphpool --examples --test devices --test soak \
+cargo build --release --features capi,cublas --bin graphpool --examples --test devices --test soak \
     --bench allocator --bench history --bench snapshot_files --bench tree_replay --message-format=json-render-diagnostics |
     sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
     while read -r path; do

@@ -34,10 +34,8 @@ graphpool_status try_free(void *pointer) {
     return core.free(address_of(pointer));
 }
 
-// Every block has this one deleter, which is how graph trees know them. It runs in destructors.
-void delete_block(void *pointer) {
-    if (C10_UNLIKELY(try_free(pointer) != GRAPHPOOL_STATUS_OK)) TORCH_WARN("graphpool: ", core.last_error());
-}
+// Every block has this one deleter, which is how graph trees know them.
+void delete_block(void *pointer) { warn(try_free(pointer)); }
 
 c10::DataPtr owner_of(void *pointer, DeviceIndex device) {
     return {pointer, pointer, delete_block, c10::Device(c10::kCUDA, device)};
@@ -89,8 +87,12 @@ public:
 
     // Limits and statistics.
 
-    void emptyCache(MempoolId_t) override {
-        for (auto device : devices_.used()) check(core.trim(device));
+    // It is given an id by the destructor of a MemPool, which has just released that.
+    void emptyCache(MempoolId_t id) override {
+        for (auto device : devices_.used()) {
+            if (id == MempoolId_t(0, 0)) check(core.trim(device));
+            else warn(core.trim_released_pools(device));
+        }
     }
 
     double getMemoryFraction(DeviceIndex device) override { return devices_.fraction(device); }
@@ -158,8 +160,9 @@ public:
         std::pair<DeviceIndex, caching::CheckpointDelta> result(device, caching::CheckpointDelta());
         auto visit = [](void *data, uint64_t address, bool is_live) noexcept {
             auto &[device, delta] = *static_cast<decltype(result) *>(data);
+            // To libtorch a restore frees every block, so any old owner can be called stale.
+            delta.ptrs_freed.push_back(pointer_to(address));
             if (is_live) delta.dataptrs_allocd.push_back(owner_of(pointer_to(address), device));
-            else delta.ptrs_freed.push_back(pointer_to(address));
         };
         auto pool = pools_.handle({device, checkpoint->pool});
         check(core.checkpoint_restore(checkpoint->handle.get(), pool.get(), visit, &result));
@@ -178,7 +181,12 @@ public:
             settings.skipped.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
         }
         history_.set(std::move(settings));
+        if (clear || !enabled) history_.forget_annotations();
         for (auto device : devices_.used()) history_.follow(device, clear);
+    }
+
+    void recordAnnotation(const std::vector<std::pair<std::string, std::string>> &fields) override {
+        if (isHistoryEnabled()) history_.annotate(c10::cuda::current_device(), fields);
     }
 
     void setUserMetadata(const std::string &note) override {
@@ -192,6 +200,7 @@ public:
         caching::SnapshotInfo info{};
         info.config_metadata.max_split_size = SIZE_MAX;
         info.config_metadata.expandable_segments = true;
+        if (with_events) info.external_annotations = history_.annotations();
         info.device_traces.resize(c10::cuda::device_count());
         for (auto device : devices_.used()) history_.describe(device, pool, with_events, info);
         return info;
@@ -210,6 +219,7 @@ public:
     }
 
     void setNoSplit(DeviceIndex, MempoolId_t) override { unsupported("a MemPool with no_split"); }
+    void pushCompileContext(std::string &) override { unsupported("compile contexts in the history"); }
     void enablePeerAccess(DeviceIndex, DeviceIndex) override { unsupported("peer access between GPUs"); }
     void *getBaseAllocation(void *, size_t *) override { unsupported("getBaseAllocation"); }
     caching::ShareableHandle shareIpcHandle(void *) override { unsupported("sharing tensors by IPC"); }

@@ -8,6 +8,7 @@ import argparse
 import importlib.util
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -61,7 +62,12 @@ def build_core() -> Path:
 
 
 def build_adapter(torch: Path, output: Path) -> None:
-    command: list[str | Path] = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-Wall"]
+    command: list[str | Path] = [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        "-std=c++17",
+        "-O2",
+        "-Wall",
+    ]
     command += ["-Wextra", "-shared", "-fPIC", "-fvisibility=hidden", HERE / "adapter.cpp"]
     for folder in [torch / "include", *find_cuda_headers(torch)]:
         command += ["-isystem", folder]
@@ -71,7 +77,11 @@ def build_adapter(torch: Path, output: Path) -> None:
 
 
 def run(command: list[str | Path]) -> None:
-    if subprocess.run(command, cwd=ROOT, check=False).returncode != 0:
+    try:
+        subprocess.run(command, cwd=ROOT, check=True)
+    except OSError as error:
+        sys.exit(f"error: cannot run {command[0]}: {error.strerror}")
+    except subprocess.CalledProcessError:
         sys.exit(f"error: {command[0]} has failed")
 
 

@@ -126,6 +126,7 @@ private:
             // This also makes the context current, as libraries expect a first allocation to have done.
             Device device;
             device.total = free_and_total(index).second;
+            check(core.expect_unrecorded_uses(index));
             std::unique_lock lock(mutex_);
             bool is_new = devices_.emplace(index, std::move(device)).second;
             lock.unlock();

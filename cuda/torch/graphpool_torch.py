@@ -45,6 +45,10 @@ def _check(status: int) -> None:
         raise RuntimeError(f"graphpool: {_core().graphpool_last_error().decode()}")
 
 
+def _index(device: int | None) -> int:
+    return int(torch.cuda.current_device()) if device is None else device
+
+
 def install() -> None:
     """Replaces PyTorch's allocator. Call this before CUDA starts; a second call does nothing."""
     built_for = (_FOLDER / "torch-version").read_text().strip()
@@ -59,13 +63,15 @@ def install() -> None:
         raise RuntimeError(f"cannot install graphpool: {reason.decode()}")
 
 
-def stats(device: int = 0) -> dict[str, int]:
+def stats(device: int | None = None) -> dict[str, int]:
     """graphpool's own counters, which include its live checks, checkpoints and restores."""
     values = (ctypes.c_uint64 * len(_STATS))()
-    _check(_core().graphpool_get_stats(device, values, ctypes.c_size_t(ctypes.sizeof(values))))
+    _check(
+        _core().graphpool_get_stats(_index(device), values, ctypes.c_size_t(ctypes.sizeof(values)))
+    )
     return dict(zip(_STATS, values, strict=True))
 
 
-def save_snapshot(path: str | os.PathLike[str], device: int = 0) -> None:
+def save_snapshot(path: str | os.PathLike[str], device: int | None = None) -> None:
     """Writes graphpool's own snapshot, whose stacks are of C++ and not of Python."""
-    _check(_core().graphpool_save_snapshot(device, os.fsencode(path)))
+    _check(_core().graphpool_save_snapshot(_index(device), os.fsencode(path)))

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
+#include <deque>
 #include <mutex>
 
 #include "core.h"
@@ -16,6 +18,8 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 
 class History {
 public:
+    using Annotation = c10::CachingDeviceAllocator::AnnotationEntry;
+
     struct Settings {
         bool enabled = false;
         caching::CreateContextFn gather = nullptr;
@@ -64,6 +68,26 @@ public:
         auto level = now.gathers(caching::RecordContext::STATE) ? GRAPHPOOL_HISTORY_STACKS : GRAPHPOOL_HISTORY_EVENTS;
         check(core.set_history(device, level, std::max<size_t>(now.events, 1), bytes));
         check(core.set_history_note(device, now.note.c_str()));
+    }
+
+    // These are the profiler's ranges, which graphpool knows nothing of.
+    void annotate(c10::DeviceIndex device, const std::vector<std::pair<std::string, std::string>> &fields) {
+        Annotation annotation(device, 0);
+        annotation.time_.t_ = std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+        annotation.metadata_.insert(fields.begin(), fields.end());
+        std::lock_guard lock(mutex_);
+        annotations_.push_back(std::move(annotation));
+        while (annotations_.size() > std::min<size_t>(settings_.events, 100'000)) annotations_.pop_front();
+    }
+
+    std::vector<Annotation> annotations() {
+        std::lock_guard lock(mutex_);
+        return {annotations_.begin(), annotations_.end()};
+    }
+
+    void forget_annotations() {
+        std::lock_guard lock(mutex_);
+        annotations_.clear();
     }
 
     // Adds `device` to a snapshot of `pool`, or of all pools for (0, 0).
@@ -134,6 +158,7 @@ private:
     static inline std::atomic<caching::CreateContextFn> gather_allocations_, gather_frees_;
     std::mutex mutex_;
     Settings settings_;
+    std::deque<Annotation> annotations_;
 };
 
 }  // namespace graphpool

@@ -91,7 +91,7 @@ impl Stream {
     /// The stream that this handle means on the calling thread, in a form that other threads can
     /// reason about.
     pub(crate) fn bind(&self) -> BoundStream {
-        BoundStream { stream: self.clone(), key: self.key() }
+        BoundStream { stream: self.clone(), key: self.key(), counts_captured_work: false }
     }
 }
 
@@ -100,9 +100,15 @@ impl Stream {
 pub(crate) struct BoundStream {
     stream: Stream,
     key: StreamKey,
+    counts_captured_work: bool,
 }
 
 impl BoundStream {
+    /// One that has no [`fence`](Self::fence) until its capture is over, even if we began that.
+    pub(crate) fn with_captured_work(self) -> Self {
+        Self { counts_captured_work: true, ..self }
+    }
+
     #[inline]
     pub(crate) fn key(&self) -> StreamKey {
         self.key
@@ -127,7 +133,7 @@ impl BoundStream {
     pub(crate) fn fence(&self) -> DeviceResult<Option<Arc<Fence>>> {
         let device = self.stream.device();
         let origins = device.0.origins.read();
-        if let Some(origin) = origins.get(&self.key) {
+        if let Some(origin) = origins.get(&self.key).filter(|_| !self.counts_captured_work) {
             let now = self.local().map(Stream::status).transpose()?;
             if origin.pooled || now.is_none_or(|now| now == origin.status) {
                 return Ok(Some(origin.fence.clone()));

@@ -150,6 +150,9 @@ impl Order<'_> {
 
     pub(super) fn take_from(&mut self, lane: &mut Lane) -> Result<Option<Taken>> {
         let slot = match self.place {
+            Place::Capture(target) if target.filtered => {
+                lane.take_in_scope(self.request, self.stream, target.graph)?
+            }
             Place::Capture(target) => {
                 lane.take_in_capture(self.request, self.stream, target.graph)?
             }

@@ -149,6 +149,12 @@ impl Allocator {
         }
     }
 
+    /// Like [`trim`](Self::trim), for the private pools whose handles have all gone. Every cache stays.
+    pub fn trim_dropped_pools(&self) -> Result<u64> {
+        self.device().sweep();
+        Ok(self.core().trim_closed_pools()?)
+    }
+
     /// Sets how much is checked, and returns the level that it was. Blocks and captures that exist
     /// already keep to the level that they began at.
     pub fn set_checks(&self, checks: Checks) -> Checks {

@@ -54,11 +54,10 @@ pub(super) struct Branches {
 }
 
 impl Branches {
-    /// The first stream that it sees is the capture's own.
-    pub(super) fn new() -> Self {
+    pub(super) fn new(origin: &Stream) -> Self {
         Self {
-            streams: Vec::new(),
-            indices: AHashMap::new(),
+            streams: vec![origin.bind()],
+            indices: AHashMap::from([(origin.key(), 0)]),
             ancestry: Ancestry::default(),
             releases: vec![Release {
                 users: smallvec![0],
@@ -73,24 +72,15 @@ impl Branches {
     }
 
     pub(super) fn branch_of(&mut self, stream: &Stream) -> usize {
-        let known = self.indices.get(&stream.key()).copied();
-        known.unwrap_or_else(|| self.branch_of_bound(&stream.bind()))
-    }
-
-    pub(super) fn branch_of_bound(&mut self, stream: &BoundStream) -> usize {
         let next = self.streams.len();
         let branch = *self.indices.entry(stream.key()).or_insert(next);
         if branch == next {
-            self.streams.push(stream.clone());
+            self.streams.push(stream.bind());
             if next == 1 {
                 self.releases[0] = self.release_now(smallvec![0]);
             }
         }
         branch
-    }
-
-    pub(super) fn streams(&self) -> &[BoundStream] {
-        &self.streams
     }
 
     pub(super) fn all(&self) -> BranchSet {
@@ -121,19 +111,11 @@ impl Branches {
 
     /// Notes that `users` have finished with `span`.
     pub(super) fn freed(&mut self, span: Range<u64>, users: BranchSet) {
-        let release = if self.streams.len() > 1 { self.add_release(users) } else { 0 };
-        self.freed.insert(span, release);
-    }
-
-    /// Real work has no graph to read and may go on for ever, so its releases, which are all alike, are kept once.
-    fn add_release(&mut self, users: BranchSet) -> usize {
-        let new = self.release_now(users);
-        let is_alike = |old: &Release| old.users == new.users && old.unread == old.users;
-        let alike = (new.unread == new.users).then(|| self.releases.iter().rposition(is_alike));
-        alike.flatten().unwrap_or_else(|| {
-            self.releases.push(new);
-            self.releases.len() - 1
-        })
+        if self.streams.len() > 1 {
+            let release = self.release_now(users);
+            self.releases.push(release);
+        }
+        self.freed.insert(span, self.releases.len() - 1);
     }
 
     pub(super) fn off_limits(&self) -> &RangeSet<u64> {
@@ -234,8 +216,6 @@ impl Branches {
     /// Fails for another thread's per-thread stream, and on drivers before CUDA 12.3. That costs
     /// some reuse, and no safety.
     pub(super) fn read(&mut self, branch: usize) -> Option<Clock> {
-        // A scope's branch can be the legacy stream, which is in no capture but can invalidate one.
-        let stream = self.streams[branch].local().filter(|stream| !stream.is_legacy())?;
-        self.ancestry.behind(stream).ok()
+        self.ancestry.behind(self.streams[branch].local()?).ok()
     }
 }

@@ -39,6 +39,8 @@ pub(super) struct Core {
     pub asleep: AtomicBool,
     /// Some block has been discarded at some time.
     pub discards: AtomicBool,
+    /// See [`raw::expect_unrecorded_uses`](super::raw::expect_unrecorded_uses).
+    pub expects_unrecorded_uses: AtomicBool,
     backing: Backing,
     lanes: RwLock<Lanes>,
 }
@@ -69,6 +71,7 @@ impl Core {
             napping: Mutex::default(),
             asleep: AtomicBool::new(false),
             discards: AtomicBool::new(false),
+            expects_unrecorded_uses: AtomicBool::new(false),
             backing,
             lanes: RwLock::default(),
         });

@@ -1,31 +1,34 @@
 //! Routing by a predicate, for a framework that opens a scope before its capture begins, or for real work.
 //!
 //! Such a framework reports neither its outputs nor its replays. So nothing is claimed, pinned or stamped, and
-//! the pool relies on the rule of the default pool instead: a block is used on its own stream, or on one that was recorded.
+//! streams are kept apart instead, in [`territories`](super::territories).
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::branches::Branches;
-use super::overwrites::Writer;
-use super::recording::Recording;
-use super::records::Lease;
+use super::block::{Request, Slot};
+use super::lane::{Lane, LaneRef};
+use super::records::{Lease, Record};
 use super::routes::Target;
-use super::{Kind, Pool, reclaim};
-use crate::device::{CaptureId, Fence, Patience, StreamKey};
-use crate::history::Stack;
+use super::territories::Territories;
+use super::{Pool, reclaim};
+use crate::device::{CaptureId, Patience};
 use crate::{Checks, Error, Result, Stream};
+
+/// How long the driver may take to let go of a graph that has been destroyed.
+const LEASE_DELAY: Duration = Duration::from_millis(20);
 
 /// Sends to a pool the allocations that a predicate accepts, until it is dropped. Any thread may drop it.
 ///
 /// Use this where [`Pool::attach`] cannot be: it may open before a capture begins and end after it, and
 /// it takes real work too. There is no audit, and the only leak check is [`Pool::check_live`].
 ///
-/// All that a pool has handed out in this way stays mapped while the pool has a handle, and then until the
-/// graphs that allocated it have gone. Those graphs must not run at the same time as each other, or as
-/// real work in the pool.
+/// The rules are PyTorch's. Bytes are reused only on the stream that first had them, so what is allocated on
+/// one stream shares memory, in graphs or not. They stay mapped while the pool has a handle, and then until
+/// the graphs that allocated them have gone.
 ///
 /// ```
 /// use graphpool::{Allocator, raw};
@@ -50,12 +53,18 @@ pub struct Scope {
 pub(super) struct Filter {
     pub target: Target,
     accepts: Box<dyn Fn(&Stream) -> bool + Send + Sync>,
-    /// The end of the real work that may have touched the pool's free bytes before it opened, unless a
-    /// capture hid that.
-    earlier: Vec<(StreamKey, Option<Arc<Fence>>)>,
-    /// The streams that have been ordered after `earlier`, each with the capture that it was in.
-    admitted: Mutex<Vec<(StreamKey, Option<CaptureId>)>>,
+    /// The capture that was last given the lease.
+    leased_to: Mutex<Option<CaptureId>>,
     lease: Arc<Lease>,
+}
+
+/// What a pool that takes scopes keeps between them.
+pub(super) struct Scopes {
+    /// The number of the one under way.
+    pub open: Option<u64>,
+    pub territories: Territories,
+    /// That of the one record that they share, until the pool's handles have gone; and then, when that was.
+    lease: Result<Arc<Lease>, Instant>,
 }
 
 impl Scope {
@@ -67,24 +76,24 @@ impl Scope {
         pool: &Pool,
         accepts: impl Fn(&Stream) -> bool + Send + Sync + 'static,
     ) -> Result<Self> {
-        let core = pool.allocator().core();
+        // The last chance to fence a stream before a capture hides it.
         reclaim::finish_frees(pool.0.lane, Patience::Brief)?;
-
-        let mut lane = pool.lane();
+        let (core, mut lane) = (pool.allocator().core(), pool.lane());
         lane.refuse_recording()?;
         lane.refuse_asleep()?;
-        let mixed = || Error::MixedScopes { pool: pool.name().to_owned() };
-        let lease = lane.standing_lease().ok_or_else(mixed)?;
         let graphs = lane.graphs_mut();
-        graphs.forget_finished_readers();
-        let (graph, readers) = (graphs.next_number(), graphs.readers.clone());
-        let writer = Writer::new(format!("#{graph}").into());
-        graphs.recording =
-            Some(Recording::new(graph, Kind::Filtered, writer, Branches::new(), Stack::default()));
+        if graphs.is_unused() {
+            let lease = Ok(Arc::new(graphs.lease().1));
+            graphs.scopes = Some(Scopes { open: None, territories: Territories::default(), lease });
+        }
+        let graph = graphs.next_number();
+        let Some(Scopes { open, lease: Ok(lease), .. }) = &mut graphs.scopes else {
+            return Err(Error::MixedScopes { pool: pool.name().to_owned() });
+        };
+        *open = Some(graph);
+        let lease = lease.clone();
         drop(lane);
 
-        let scope = Self { pool: pool.clone() };
-        let earlier = readers.iter().map(|reader| Ok((reader.key(), reader.fence()?)));
         core.routes.open_filter(Filter {
             target: Target {
                 core: core.id,
@@ -96,11 +105,10 @@ impl Scope {
                 filtered: true,
             },
             accepts: Box::new(accepts),
-            earlier: earlier.collect::<Result<_>>()?,
-            admitted: Mutex::default(),
+            leased_to: Mutex::default(),
             lease,
         });
-        Ok(scope)
+        Ok(Self { pool: pool.clone() })
     }
 }
 
@@ -108,10 +116,9 @@ impl Drop for Scope {
     fn drop(&mut self) {
         let filter = self.pool.allocator().core().routes.close_filter(self.pool.0.lane);
         let mut lane = self.pool.lane();
-        if let Some(Recording { branches, footprint, .. }) = lane.graphs_mut().recording.take() {
-            branches.streams().iter().for_each(|stream| lane.graphs_mut().add_reader(stream));
-            branches.into_parked().for_each(|slot| lane.vacate(slot));
-            lane.extend_standing_record(footprint);
+        if let Some(scopes) = &mut lane.graphs_mut().scopes {
+            scopes.open = None;
+            scopes.territories.take_parked().into_iter().for_each(|slot| lane.vacate(slot));
         }
         // The predicate's destructor is the user's code.
         drop(lane);
@@ -120,34 +127,71 @@ impl Drop for Scope {
 }
 
 impl Filter {
-    /// Whether it takes an allocation on `stream`, which is in `capture`. If so, the stream may then have
-    /// any bytes that were free when it opened.
+    /// Whether it takes an allocation on `stream`, which is in `capture`. If so, that graph keeps the pool's memory.
     pub(super) fn admits(&self, stream: &Stream, capture: Option<CaptureId>) -> Result<bool> {
         if !(self.accepts)(stream) {
             return Ok(false);
         }
-        let (key, mut admitted) = (stream.key(), self.admitted.lock());
-        if admitted.contains(&(key, capture)) {
-            return Ok(true);
-        }
-        for (_, fence) in self.earlier.iter().filter(|&&(other, _)| other != key) {
-            match (fence, capture) {
-                (Some(fence), None) => stream.wait(fence)?,
-                // A capture cannot wait for outside work, so this thread does.
-                (Some(fence), Some(_)) => _ = fence.passed(Patience::Endless)?,
-                (None, None) => return Err(Error::UserCapturing),
-                (None, Some(_)) => {}
-            }
-        }
-        if capture.is_some() && admitted.iter().all(|&(_, known)| known != capture) {
+        let mut leased_to = self.leased_to.lock();
+        if capture.is_some() && capture != *leased_to {
             stream.retain_in_capture(Box::new(self.lease.clone()))?;
+            *leased_to = capture;
             self.target
                 .lane
                 .lock()
                 .inspect(|lane| lane.account.update(|stats| stats.captures += 1));
         }
-        admitted.push((key, capture));
         Ok(true)
+    }
+}
+
+impl Lane {
+    /// Present in a private pool that has had a scope.
+    pub(super) fn scopes(&self) -> Option<&Scopes> {
+        self.graphs.as_ref()?.scopes.as_ref()
+    }
+
+    /// Makes a block for scope number `scope`.
+    pub(super) fn take_in_scope(
+        &mut self,
+        request: Request,
+        stream: &Stream,
+        scope: u64,
+    ) -> Result<Option<Slot>> {
+        let scopes = self.graphs.as_mut().and_then(|graphs| graphs.scopes.as_mut());
+        let scopes =
+            scopes.filter(|scopes| scopes.open == Some(scope)).ok_or(Error::NotCapturing)?;
+        let slot = scopes.territories.allocate(&mut self.arenas, request, stream.key());
+        Ok(slot.inspect(|&slot| {
+            let address = self.commit(slot, request);
+            self.graphs_mut().index.iter_mut().for_each(|index| _ = index.insert(address, slot));
+        }))
+    }
+
+    /// As the pool's last handle goes, leaves what its scopes have used to their graphs.
+    pub(super) fn close_scopes(&mut self) {
+        let Some(scopes) = &mut self.graphs_mut().scopes else { return };
+        let footprint = std::mem::take(&mut scopes.territories).footprint();
+        if let Ok(lease) = std::mem::replace(&mut scopes.lease, Err(Instant::now())) {
+            let graph = lease.graph;
+            self.file_record(
+                graph,
+                Record { graph, footprint, name: "scopes".into(), ..Record::default() },
+            );
+        }
+    }
+}
+
+/// If the pool has only just been closed, gives the driver a moment to end its graphs' leases. A framework
+/// destroys its graphs and trims in one breath.
+pub(super) fn wait_for_leases(lane: LaneRef) {
+    let is_due = |lane: &Lane| {
+        lane.scopes().is_some_and(|scopes| {
+            scopes.lease.as_ref().is_err_and(|closed| closed.elapsed() < LEASE_DELAY)
+        }) && lane.graphs.as_ref().is_some_and(|graphs| graphs.surviving().next().is_some())
+    };
+    while lane.lock().is_some_and(|lane| is_due(&lane)) {
+        std::thread::sleep(LEASE_DELAY / 100);
     }
 }
 

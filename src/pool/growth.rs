@@ -102,7 +102,9 @@ impl Core {
             };
             let (slot, home) = (Slot::new(arena, node), lane.home.clone());
             drop(lane);
-            let idle = Fences::idle(home.as_slice(), Patience::Endless);
+            let mut users = self.unrecorded_users(false);
+            users.extend(home);
+            let idle = Fences::idle(&users, Patience::Endless);
             let Some(mut lane) = lender.lock() else { continue };
             if idle == Ok(true) {
                 lane.commit(slot, order.request);

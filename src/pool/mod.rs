@@ -51,6 +51,7 @@ mod seen;
 mod sleep;
 mod snapshot;
 mod survivors;
+mod territories;
 mod uploads;
 mod uses;
 mod waitlist;

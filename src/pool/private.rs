@@ -124,8 +124,8 @@ impl Pool {
 impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(mut lane) = self.lane.lock() {
-            let graphs = lane.graphs_mut();
-            (graphs.closed, graphs.standing) = (true, None);
+            lane.graphs_mut().closed = true;
+            lane.close_scopes();
         }
         if self.lane.close_if(Lane::is_finished) {
             self.allocator.core().forget_lane(self.lane);

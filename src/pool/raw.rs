@@ -15,6 +15,8 @@
 //! # Ok::<(), graphpool::Error>(())
 //! ```
 
+use std::sync::atomic::Ordering;
+
 use super::block::{Request, Slot};
 pub use super::filters::Scope;
 use super::free::disown;
@@ -54,6 +56,15 @@ pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
         lane.use_on(slot, stream, None)?;
     }
     Ok(())
+}
+
+/// Has memory wait for every stream that `allocator` knows, and the legacy one, before it is unmapped or moves
+/// to another stream.
+///
+/// Programs written for PyTorch often use a block on a second stream without recording that, and make its own
+/// stream wait instead. That is enough only while the bytes stay with that stream.
+pub fn expect_unrecorded_uses(allocator: &Allocator) {
+    allocator.core().expects_unrecorded_uses.store(true, Ordering::Relaxed);
 }
 
 /// A [`Buffer`] that shares a block from `address` to its end. Once the address has been freed, this is

@@ -1,6 +1,7 @@
 //! Giving memory back: finishing frees, retiring graphs and releasing idle chunks.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use rangemap::RangeSet;
@@ -9,10 +10,10 @@ use super::arena::Backing;
 use super::block::{Block, Slot};
 use super::core::Core;
 use super::free::unpin;
-use super::guards;
 use super::lane::{Lane, LaneGuard, LaneRef};
 use super::routes::Routes;
 use super::waitlist::{Fences, Streams, Waitlist};
+use super::{filters, guards};
 use crate::device::{BoundStream, Device, DeviceResult, Patience};
 use crate::history::Origin;
 
@@ -86,6 +87,23 @@ impl Core {
         Ok(())
     }
 
+    /// The streams that may be using freed memory without our having been told: all that we know of, or none.
+    /// The outputs of scopes are used wherever their graphs are replayed, and nobody says where. Hold no lane.
+    pub(super) fn unrecorded_users(&self, has_scopes: bool) -> Streams {
+        if !has_scopes && !self.expects_unrecorded_uses.load(Ordering::Relaxed) {
+            return Streams::new();
+        }
+        let homes = self.lanes().into_iter().filter_map(|lane| lane.lock()?.home.clone());
+        homes.chain([self.device.legacy_stream().bind()]).collect()
+    }
+
+    /// Like [`trim`](Self::trim), for the private pools whose handles have gone.
+    pub(super) fn trim_closed_pools(&self) -> DeviceResult<u64> {
+        let is_closed = |lane: LaneGuard| lane.graphs.is_some() && lane.is_abandoned();
+        let closed = self.lanes().into_iter().filter(|lane| lane.lock().is_some_and(is_closed));
+        closed.map(|lane| self.trim_pool(lane)).sum()
+    }
+
     /// Called when the last handle has gone, and so nobody is left to ask for a trim.
     pub(super) fn orphan(self: &Arc<Self>) {
         self.lanes()
@@ -130,6 +148,9 @@ pub(super) fn finish_frees(lane: LaneRef, patience: Patience) -> DeviceResult<()
 
 /// Lets go of the footprints and pins of dropped graphs whose last replay has finished.
 pub(super) fn retire_graphs(lane: LaneRef, patience: Patience) -> DeviceResult<()> {
+    if patience == Patience::Endless {
+        filters::wait_for_leases(lane);
+    }
     let mut pins = Vec::new();
     let result = drain(
         lane,
@@ -180,11 +201,10 @@ pub(super) fn release_idle(
     let chunks = slots.iter().map(|slot| lane.arenas[slot.arena()].heap.span(slot.node()));
     let chunks: Vec<_> = chunks.map(|chunk| (lane.is_mapped(&chunk), chunk)).collect();
     let (mut streams, backing, core) = (lane.last_users(), lane.backing(), lane.core.clone());
-    let (device, is_filtered) = (&core.device, lane.is_filtered());
+    let (device, has_scopes) = (&core.device, lane.scopes().is_some());
     drop(lane);
-    if is_filtered && !slots.is_empty() {
-        // Such a pool's outputs are used wherever its graphs are replayed, and nobody says where.
-        streams.extend(core.lanes().into_iter().filter_map(|lane| lane.lock()?.home.clone()));
+    if !slots.is_empty() {
+        streams.extend(core.unrecorded_users(has_scopes));
     }
 
     let mut gone = 0;
@@ -232,9 +252,11 @@ impl Lane {
         slots
     }
 
-    /// What must stay mapped besides graphs' footprints: the open capture's and its plan, and transient outputs.
+    /// What must stay mapped besides graphs' footprints: the open capture's and its plan, what scopes have
+    /// used, and transient outputs.
     pub(super) fn free_but_in_use(&self) -> RangeSet<u64> {
         let mut spans = self.recording().map(|open| open.footprint.clone()).unwrap_or_default();
+        spans.extend(self.scopes().into_iter().flat_map(|scopes| scopes.territories.footprint()));
         let planned = self.recording().and_then(|open| open.itinerary.as_ref());
         spans.extend(planned.into_iter().flat_map(|itinerary| itinerary.pages.iter().cloned()));
         if self.graphs.as_ref().is_some_and(|graphs| graphs.transient > 0) {

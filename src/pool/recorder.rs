@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rangemap::RangeSet;
+
 use super::block::BlockRef;
 use super::branches::Branches;
 use super::free::unpin;
@@ -26,8 +28,6 @@ pub(crate) enum Kind {
     Attached,
     /// Real work, with no graph.
     WarmUp,
-    /// Whatever a [`Scope`](super::raw::Scope) accepts.
-    Filtered,
 }
 
 /// Holds a pool open for a capture or a warm-up. However that ends, what it used is kept for as long
@@ -65,11 +65,10 @@ impl Recorder {
         let mut lane = pool.lane();
         lane.refuse_recording()?;
         lane.refuse_asleep()?;
-        if lane.is_filtered() {
+        if lane.scopes().is_some() {
             return Err(Error::MixedScopes { pool: pool.name().to_owned() });
         }
-        let mut branches = Branches::new();
-        branches.branch_of(stream);
+        let mut branches = Branches::new(stream);
         lane.loans.spans().for_each(|span| {
             branches.keep_off(span.start / ALIGN * ALIGN..span.end.next_multiple_of(ALIGN))
         });
@@ -83,10 +82,27 @@ impl Recorder {
         let (graph, lease) = graphs.lease();
         let writer = Writer::new(name.map_or_else(|| format!("#{graph}").into(), Arc::from));
         graphs.recording = Some(Recording {
+            graph,
+            kind,
+            writer: writer.clone(),
             warm_up: order
                 .is_some()
                 .then(|| (stream.key(), graphs.overwrites.begin(&writer.name, true))),
-            ..Recording::new(graph, kind, writer.clone(), branches, stack)
+            claimed: Vec::new(),
+            strays: Vec::new(),
+            footprint: RangeSet::new(),
+            writes: RangeSet::new(),
+            inputs: Inputs::new(),
+            freed_outputs: Vec::new(),
+            branches,
+            kept: Vec::new(),
+            owned_host: RangeSet::new(),
+            constants: Vec::new(),
+            log: None,
+            itinerary: None,
+            checks: None,
+            audited: false,
+            stack,
         });
         Ok(Self {
             pool: pool.clone(),

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use rangemap::RangeSet;
-use smallvec::smallvec;
 
-use super::block::{Block, BlockId, Request, Slot};
-use super::branches::{BranchSet, Branches};
+use super::block::{BlockId, Request, Slot};
+use super::branches::Branches;
 use super::guards::OwnChecks;
 use super::lane::Lane;
 use super::order::Inputs;
@@ -54,51 +53,10 @@ pub(super) struct Recording {
 }
 
 impl Recording {
-    pub(super) fn new(
-        graph: u64,
-        kind: Kind,
-        writer: Arc<Writer>,
-        branches: Branches,
-        stack: Stack,
-    ) -> Self {
-        Self {
-            graph,
-            kind,
-            writer,
-            warm_up: None,
-            claimed: Vec::new(),
-            strays: Vec::new(),
-            footprint: RangeSet::new(),
-            writes: RangeSet::new(),
-            inputs: Inputs::new(),
-            freed_outputs: Vec::new(),
-            branches,
-            kept: Vec::new(),
-            owned_host: RangeSet::new(),
-            constants: Vec::new(),
-            log: None,
-            itinerary: None,
-            checks: None,
-            audited: false,
-            stack,
-        }
-    }
-
     /// The bytes of the earlier outputs that it is known to read, or has freed.
     pub(super) fn reads(&self) -> RangeSet<u64> {
         let freed = self.freed_outputs.iter().map(|(_, output)| output);
         self.inputs.values().chain(freed).map(|output| output.span.clone()).collect()
-    }
-
-    /// The branches that have used `block`, if they are all known. That goes for its own blocks, and in a scope
-    /// for the earlier ones too, which it adopts.
-    fn branches_using<'a>(&mut self, block: &'a mut Block) -> Option<&'a mut BranchSet> {
-        let birth = block.birth.as_mut()?;
-        if self.kind == Kind::Filtered && birth.graph != self.graph {
-            birth.branches = smallvec![self.branches.branch_of_bound(&birth.stream)];
-            birth.graph = self.graph;
-        }
-        (birth.graph == self.graph).then_some(&mut birth.branches)
     }
 
     pub(super) fn warms_up(&self, stream: &Stream) -> bool {
@@ -107,14 +65,11 @@ impl Recording {
 }
 
 impl Lane {
-    /// Fails if a capture or a warm-up is under way.
+    /// Fails if a capture, a warm-up or a scope is under way.
     pub(super) fn refuse_recording(&self) -> Result<()> {
-        self.recording().map_or(Ok(()), |open| {
-            Err(Error::PoolBusy {
-                pool: self.name.to_string(),
-                graph: open.writer.name.to_string(),
-            })
-        })
+        let graph = self.recording().map(|open| open.writer.name.to_string());
+        let graph = graph.or_else(|| Some(format!("#{}", self.scopes()?.open? - 1)));
+        graph.map_or(Ok(()), |graph| Err(Error::PoolBusy { pool: self.name.to_string(), graph }))
     }
 
     /// Makes a block for the capture of `graph`, from bytes that `stream` can safely reuse.
@@ -149,9 +104,9 @@ impl Lane {
     pub(super) fn note_birth(&mut self, slot: Slot, stream: &Stream) {
         let (Some(graphs), block) = (&mut self.graphs, &mut self.blocks[slot]) else { return };
         let (Some(recording), span) = (&mut graphs.recording, block.span()) else { return };
-        graphs.unclaimed += usize::from(recording.kind != Kind::Filtered);
+        graphs.unclaimed += 1;
         graphs.index.iter_mut().for_each(|index| _ = index.insert(block.address, slot));
-        block.checked = matches!(recording.kind, Kind::Own | Kind::WarmUp);
+        block.checked = recording.kind != Kind::Attached;
         if let Some((_, run)) = &recording.warm_up {
             block.run = run.number;
             graphs.overwrites.wrote(span, run);
@@ -170,10 +125,10 @@ impl Lane {
         };
         let (block, branch) = (&mut self.blocks[slot], recording.branches.branch_of(stream));
         recording.footprint.insert(block.span());
-        if let Some(users) = recording.branches_using(block)
-            && let Err(position) = users.binary_search(&branch)
+        if let Some(birth) = block.birth.as_mut().filter(|birth| birth.graph == recording.graph)
+            && let Err(position) = birth.branches.binary_search(&branch)
         {
-            users.insert(position, branch);
+            birth.branches.insert(position, branch);
         }
     }
 
@@ -207,8 +162,8 @@ impl Lane {
         graphs.index.iter_mut().for_each(|index| _ = index.remove(&block.address));
         graphs.unclaimed -= usize::from(block.birth.as_ref().is_some_and(|birth| !birth.claimed));
         let (Some(recording), span) = (&mut graphs.recording, block.span()) else { return };
-        match recording.branches_using(block) {
-            Some(users) => recording.branches.freed(span, std::mem::take(users)),
+        match block.birth.as_mut().filter(|birth| birth.graph == recording.graph) {
+            Some(birth) => recording.branches.freed(span, std::mem::take(&mut birth.branches)),
             // An earlier graph's output, which any branch may have read without our being told.
             None => {
                 let id = BlockId { slot, serial: block.serial };

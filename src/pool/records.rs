@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use super::block::{BlockRef, Slot};
+use super::filters::Scopes;
 use super::lane::Lane;
 use super::overwrites::Overwrites;
 use super::recording::Recording;
@@ -36,7 +37,7 @@ pub(super) struct Record {
 
 /// Keeps a graph's record. Its drop makes no driver call, so CUDA itself can own one.
 pub(super) struct Lease {
-    graph: u64,
+    pub graph: u64,
     ended: Arc<Mutex<Vec<u64>>>,
 }
 
@@ -62,10 +63,8 @@ pub(super) struct Graphs {
     pub transient: usize,
     /// The pool's handles have all gone.
     pub closed: bool,
-    /// Its [scopes](super::filters) share one record. This is that record's lease, until it is closed.
-    pub standing: Option<Arc<Lease>>,
-    /// It has had such a scope.
-    filtered: bool,
+    /// Present once it has had one. It then has no recordings.
+    pub scopes: Option<Scopes>,
     /// What snapshots call it, if the user has said.
     pub id: Option<(u64, u64)>,
     /// How many captures have begun. They are numbered from 1.
@@ -87,8 +86,7 @@ impl Graphs {
             index: None,
             transient: 0,
             closed: false,
-            standing: None,
-            filtered: false,
+            scopes: None,
             id: None,
             begun: 0,
             records: BTreeMap::new(),
@@ -106,6 +104,10 @@ impl Graphs {
     pub(super) fn next_number(&mut self) -> u64 {
         self.begun += 1;
         self.begun
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        self.begun == 0
     }
 
     pub(super) fn add_reader(&mut self, stream: &BoundStream) {
@@ -176,34 +178,6 @@ impl Lane {
     pub(super) fn file_record(&mut self, graph: u64, record: Record) {
         self.hold_footprint(&record, 1);
         self.graphs_mut().records.insert(graph, record);
-    }
-
-    /// Whether this is a private pool that takes [scopes](super::filters), and no other captures.
-    pub(super) fn is_filtered(&self) -> bool {
-        self.graphs.as_ref().is_some_and(|graphs| graphs.filtered)
-    }
-
-    /// The lease that the pool's scopes share, unless it has had other captures.
-    pub(super) fn standing_lease(&mut self) -> Option<Arc<Lease>> {
-        let graphs = self.graphs_mut();
-        if graphs.begun == 0 {
-            (graphs.standing, graphs.filtered) = (Some(Arc::new(graphs.lease().1)), true);
-        }
-        graphs.standing.clone()
-    }
-
-    /// Adds `footprint` to the record that the pool's scopes share.
-    pub(super) fn extend_standing_record(&mut self, mut footprint: RangeSet<u64>) {
-        let graphs = self.graphs_mut();
-        let Some(graph) = graphs.standing.as_ref().map(|lease| lease.graph) else { return };
-        if let Some(old) = graphs.records.remove(&graph) {
-            self.hold_footprint(&old, -1);
-            footprint.extend(old.footprint);
-        }
-        self.file_record(
-            graph,
-            Record { graph, footprint, name: "scopes".into(), ..Record::default() },
-        );
     }
 
     /// Lets go of the footprint, and returns the pins, to be taken out with no lane locked.

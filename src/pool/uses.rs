@@ -94,9 +94,7 @@ impl Lane {
                 runs: true,
             };
         }
-        // A scope does not know its capture, so it takes any for its own.
-        let own = status.is_ok() && self.is_filtered() && self.recording().is_some();
-        let (this, mut fate) = (self.block_ref(slot), Fate { own, runs: !own });
+        let (this, mut fate) = (self.block_ref(slot), Fate { own: false, runs: true });
         for route in self.core.routes.all().iter().filter(|route| may_be_in(&status, route)) {
             fate.runs = status.is_err();
             if route.target.lane == self.this {
@@ -116,8 +114,10 @@ impl Lane {
         if !fate.runs || (fate.own && warming_up) || self.is_home(stream) {
             return;
         }
-        let birth = self.blocks[slot].birth.as_ref();
-        if self.is_filtered() && birth.is_some_and(|birth| birth.stream.key() == stream.key()) {
+        if self.scopes().is_some() {
+            let (block, user) = (&mut self.blocks[slot], stream.bind().with_captured_work());
+            let is_own = block.birth.as_ref().is_some_and(|birth| birth.stream == user);
+            block.users.extend((!is_own && !block.users.contains(&user)).then_some(user));
             return;
         }
         // Only a replay or a warm-up can reuse a checked output's bytes, and those that begin later
@@ -137,7 +137,7 @@ impl Lane {
     /// count as users, and if one of them is capturing, that graph pins it.
     pub(super) fn note_own_streams(&mut self, slot: Slot) {
         let (this, open) = (self.block_ref(slot), self.recording().map(|open| open.graph));
-        let (is_filtered, block) = (self.is_filtered(), &mut self.blocks[slot]);
+        let (has_scopes, block) = (self.scopes().is_some(), &mut self.blocks[slot]);
         let birth =
             block.birth.as_ref().filter(|birth| Some(birth.graph) != open || self.graphs.is_none());
         let born_on = birth.map(|birth| birth.stream.clone());
@@ -167,7 +167,7 @@ impl Lane {
 
         let Some(stream) = born_on else { return };
         let users = match &mut self.graphs {
-            Some(graphs) if block.checked || is_filtered => &mut graphs.readers,
+            Some(graphs) if block.checked || has_scopes => &mut graphs.readers,
             _ => &mut block.users,
         };
         if !users.contains(&stream) {

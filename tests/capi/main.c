@@ -298,6 +298,9 @@ static void a_restore_says_what_it_freed_and_revived(void) {
     OK(graphpool_free(early));
     OK(graphpool_checkpoint_release(checkpoint));
     OK(graphpool_pool_release(pool));
+    OK(graphpool_expect_unrecorded_uses(0));
+    OK(graphpool_trim_released_pools(0));
+    CHECK(stats().reserved_bytes == 0);
 }
 
 // A context is the value that `label` had, until that is 0.

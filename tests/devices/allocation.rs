@@ -5,6 +5,13 @@ use graphpool::{Allocator, Backing, raw};
 use crate::rig::*;
 
 suite! {
+    fn a_hole_is_used_before_the_end_that_can_grow(rig: &Rig) {
+        let [hole, _wall, end] = [12, 2, 8].map(|size| rig.buffer(size * MIB));
+        drop((hole, end));
+        let _both = [6, 16].map(|size| rig.buffer(size * MIB));
+        assert_eq!(rig.reserved(), (12 + 2 + 16) * MIB);
+    }
+
     fn blocks_are_aligned_and_keep_their_bytes(rig: &Rig) {
         let sizes = [1, 511, 512, 513, MIB, MIB + 1, 33 * MIB];
         let buffers: Vec<_> = (1..).zip(sizes).map(|(byte, size)| rig.filled(size, byte)).collect();

@@ -122,20 +122,44 @@ suite! {
         assert_holds(&result, &rig.stream, 1);
     }
 
-    fn an_earlier_output_that_a_fork_reads_is_reused_only_after_the_join(rig: &Rig) {
-        let (pool, side) = (rig.alloc.private_pool(), rig.new_stream());
-        let (_first, saved) = capture(&pool, &rig.stream, || filled(rig, &rig.stream, 8 * MIB, 1));
-        let result = rig.buffer(8 * MIB);
-        let (_second, [before, after]) = capture(&pool, &rig.stream, || {
+    fn a_block_that_another_branch_reads_is_withheld_for_the_whole_capture(rig: &Rig) {
+        let (pool, side, result) = (rig.alloc.private_pool(), rig.new_stream(), rig.buffer(8 * MIB));
+        let (graph, (read, later)) = capture(&pool, &rig.stream, || {
             side.wait_for(&rig.stream).unwrap();
-            result.copy_from(&side, &raw::share(saved).unwrap()).unwrap();
-            free([saved]);
-            let before = filled(rig, &rig.stream, 8 * MIB, 2);
+            let read = filled(rig, &side, 8 * MIB, 1);
             rig.stream.wait_for(&side).unwrap();
-            [before, filled(rig, &rig.stream, 8 * MIB, 3)]
+            result.copy_from(&rig.stream, &raw::share(read).unwrap()).unwrap();
+            free([read]);
+            let later = filled(rig, &side, 8 * MIB, 2);
+            rig.stream.wait_for(&side).unwrap();
+            (read, later)
         });
-        assert!(before != saved && after == saved);
-        free([before, after]);
+        assert_ne!(later, read);
+        launch(&graph, &rig.stream);
+        assert_holds(&result, &rig.stream, 1);
+        free([later]);
+    }
+
+    fn a_dropped_pool_is_trimmed_without_the_caches(rig: &Rig) {
+        let pool = rig.alloc.private_pool();
+        let (graph, ()) = capture(&pool, &rig.stream, || free([filled(rig, &rig.stream, 6 * MIB, 1)]));
+        rig.scratch(4 * MIB).unwrap();
+        assert_eq!(rig.alloc.trim_dropped_pools().unwrap(), 0);
+        drop((graph, pool));
+        assert_eq!((rig.alloc.trim_dropped_pools().unwrap() as usize, rig.reserved()), (6 * MIB, 4 * MIB));
+    }
+
+    fn the_default_pool_can_be_told_to_expect_unrecorded_uses(rig: &Rig) {
+        raw::expect_unrecorded_uses(&rig.alloc);
+        let (side, result) = (rig.new_stream(), rig.buffer(2 * MIB));
+        let source = filled(rig, &side, 2 * MIB, 7);
+        rig.stream.wait_for(&side).unwrap();
+        rig.stall(&rig.stream);
+        rig.copy_bytes(result.address(), source, 2 * MIB);
+        free([source]);
+        rig.buffer(8 * MIB);
+        assert_eq!(rig.trimmed(), 2 * MIB);
+        assert_holds(&result, &rig.stream, 7);
     }
 
     fn memory_stays_for_the_pools_handle_and_then_for_its_graphs(rig: &Rig) {
@@ -196,22 +220,34 @@ suite! {
         });
     }
 
-    fn a_capture_waits_for_real_work_that_had_its_bytes(rig: &Rig) {
-        let pool = rig.alloc.private_pool();
-        let (side, result) = (rig.new_stream(), rig.buffer(KIB));
-        let scope = everything(&pool);
-        let early = filled(rig, &side, KIB, 1);
-        rig.stall(&side);
-        result.copy_from(&side, &raw::share(early).unwrap()).unwrap();
-        free([early]);
-        drop(scope);
+    fn bytes_are_reused_only_on_the_stream_that_first_had_them(rig: &Rig) {
+        let steps = prop::collection::vec((0..4u8, 0..3usize, 1..9usize, any::<prop::sample::Index>()), 1..80);
+        rig.for_each_case(48, steps, |rig, steps| {
+            let (pool, streams) = (rig.alloc.private_pool(), [(); 3].map(|()| rig.new_stream()));
+            let (mut scope, mut live, mut had) = (everything(&pool), vec![], vec![]);
+            for (action, stream, size, which) in steps {
+                if action == 0 {
+                    drop(scope);
+                    scope = everything(&pool);
+                } else if action == 1 && !live.is_empty() {
+                    live.swap_remove(which.index(live.len()));
+                } else {
+                    let buffer = rig.alloc.allocate(size * size * size * 4 * KIB, &streams[stream]).unwrap();
+                    assert!(had.iter().all(|(old, owner)| *owner == stream || !overlap(old, &span(&buffer))));
+                    had.push((span(&buffer), stream));
+                    live.push(buffer);
+                }
+            }
+        });
+    }
 
-        let (graph, late) = capture(&pool, &rig.stream, || filled(rig, &rig.stream, KIB, 2));
-        launch(&graph, &rig.stream);
-        rig.stream.synchronize().unwrap();
-        assert_eq!(late, early);
-        assert_holds(&result, &side, 1);
-        free([late]);
+    fn streams_that_take_turns_each_reuse_their_own_bytes(rig: &Rig) {
+        let (pool, side) = (rig.alloc.private_pool(), rig.new_stream());
+        let _scope = everything(&pool);
+        for stream in [&rig.stream, &side].repeat(10) {
+            free([filled(rig, stream, 4 * MIB, 1)]);
+        }
+        assert_eq!(rig.reserved(), 8 * MIB);
     }
 
     /// PyTorch's scenarios 31 to 37.

@@ -41,13 +41,8 @@ class Case(unittest.TestCase):
         self.reserved = torch.cuda.memory_reserved()
 
     def assert_all_is_released(self):
-        # The driver lets go of a graph on a thread of its own.
-        for _ in range(100):
-            torch.cuda.empty_cache()
-            if torch.cuda.memory_reserved() <= self.reserved:
-                return
-            time.sleep(0.01)
-        self.fail(f"{torch.cuda.memory_reserved() - self.reserved} bytes stay reserved")
+        torch.cuda.empty_cache()
+        self.assertLessEqual(torch.cuda.memory_reserved(), self.reserved)
 
 
 class Eager(Case):
@@ -101,7 +96,8 @@ class Eager(Case):
         torch.cuda.memory._set_memory_metadata("step 1")
         self.addCleanup(torch.cuda.memory._set_memory_metadata, "")
         kept = block(3 * MIB + 1)
-        block(5 * MIB)
+        with torch.profiler.record_function("a range"):
+            block(5 * MIB)
         with tempfile.TemporaryDirectory() as folder:
             torch.cuda.memory._dump_snapshot(f"{folder}/torch.pickle")
             graphpool_torch.save_snapshot(f"{folder}/own.pickle")
@@ -118,6 +114,7 @@ class Eager(Case):
             self.assertIn(self._testMethodName, functions(event))
             self.assertEqual(event["user_metadata"], "step 1")
             self.assertAlmostEqual(event["time_us"] / 1e6, time.time(), delta=60)
+        self.assertIn("a range", [entry["name"] for entry in snapshot["external_annotations"]])
         for readable in [snapshot, own]:
             self.assertIn("total_reserved", _memory_viz.segsum(readable))
 

@@ -2,11 +2,26 @@
 
 use super::arguments::allocator;
 use super::status::{Status, guard};
+use crate::raw;
 
 /// Gives all idle memory back to the device. This is safe during captures.
 #[unsafe(no_mangle)]
 pub extern "C" fn graphpool_trim(device: i32) -> Status {
     guard(|| Ok(allocator(device)?.trim().map(drop)?))
+}
+
+/// Like `graphpool_trim`, for the pools whose handles have ended. Every cache stays.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_trim_released_pools(device: i32) -> Status {
+    guard(|| Ok(allocator(device)?.trim_dropped_pools().map(drop)?))
+}
+
+/// Has memory wait for every stream that has allocated, and the legacy one, before it is unmapped or moves to
+/// another stream. This is for programs that use a block on a second stream and do not record that, but make its
+/// own stream wait instead.
+#[unsafe(no_mangle)]
+pub extern "C" fn graphpool_expect_unrecorded_uses(device: i32) -> Status {
+    guard(|| allocator(device).map(|allocator| raw::expect_unrecorded_uses(&allocator)))
 }
 
 /// Waits for the work that uses the device's memory, and reports any overrun or stale read as

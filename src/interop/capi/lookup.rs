@@ -25,7 +25,8 @@ pub unsafe extern "C" fn graphpool_lookup(name: *const c_char) -> *const c_void 
             graphpool_record_stream graphpool_describe;
         checkpoints: graphpool_checkpoint_take graphpool_checkpoint_restore
             graphpool_checkpoint_release;
-        devices: graphpool_trim graphpool_verify graphpool_set_limit;
+        devices: graphpool_trim graphpool_trim_released_pools graphpool_expect_unrecorded_uses
+            graphpool_verify graphpool_set_limit;
         history: graphpool_set_history graphpool_set_history_note graphpool_set_context_source;
         lookup: graphpool_lookup;
         pools: graphpool_pool_create graphpool_pool_create_with_id graphpool_pool_check_live
