@@ -8,7 +8,7 @@ mod heap;
 
 mod plan;
 
-mod report;
+pub mod report;
 
 pub mod trace;
 
@@ -46,11 +46,6 @@ pub use interop::typed;
 pub use pool::{
     Allocator, Backing, Buffer, Checkpoint, Checks, FailedRequest, IpcHandle, Observer, OnSleep,
     Pool, PoolOptions, Stats, WeakBuffer, raw,
-};
-pub use report::{
-    Audit, BlockInfo, Corruption, Coverage, Estimate, Fault, FaultKind, Finding, Frame, GraphInfo,
-    HeldPool, Hold, Holder, LeakReport, Origin, OutOfMemory, Overwritten, Pinned, Problem,
-    Retained, Run, Severity, Share, Stray, Survivor, Upload,
 };
 
 /// Runs the examples in `docs/` as tests.

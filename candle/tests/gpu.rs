@@ -7,7 +7,8 @@ use std::sync::Mutex;
 
 use candle_core::cuda::cudarc::driver::{CudaContext, sys};
 use candle_core::{DType, Device, Result, Tensor};
-use graphpool::{Allocator, CaptureOptions, Checks, Coverage, Error, hook};
+use graphpool::report::Coverage;
+use graphpool::{Allocator, CaptureOptions, Checks, Error, hook};
 use graphpool_candle::{Graphs, Input, Tree, cause};
 use libtest_mimic::{Arguments, Trial};
 use model::{Config, Llama, Precision, State};

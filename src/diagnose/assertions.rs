@@ -75,7 +75,7 @@ macro_rules! debug_assert_clean {
             let graph: &$crate::Graph = &$graph;
             let audit = graph.audit();
             ::core::assert!(
-                audit.is_clean() && audit.coverage == $crate::Coverage::Complete,
+                audit.is_clean() && audit.coverage == $crate::report::Coverage::Complete,
                 "assertion failed: {audit}"
             );
         }

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use crate::pool::Balance;
-use crate::{Allocator, Error, Result, Retained};
+use crate::report::Retained;
+use crate::{Allocator, Error, Result};
 
 /// The driver lets go of an attached graph on a thread of its own, a moment after it is destroyed.
 const GRACE: [Duration; 3] =

@@ -6,7 +6,8 @@ use std::ops::Deref;
 use super::{Capture, CaptureOptions, Outputs};
 use crate::device::{CaptureId, CaptureStatus, Watch};
 use crate::pool::Kind;
-use crate::{Audit, Error, Pool, Result, Stream};
+use crate::report::Audit;
+use crate::{Error, Pool, Result, Stream};
 
 /// A pool's hold on the caller's own capture. Dropping it skips the audit and leaves the leak check to
 /// the pool's next capture, but the graph's memory is kept all the same.

@@ -7,7 +7,8 @@ use bytemuck::Pod;
 use super::{CaptureOptions, Claims, Graph, Outputs};
 use crate::device::{CaptureId, CaptureStatus, Contents, OwnCapture, Watch};
 use crate::pool::{Kind, Recorder, Script};
-use crate::{Audit, Buffer, Checks, Coverage, Error, Pool, Result, Severity, Stream};
+use crate::report::{Audit, Coverage, Severity};
+use crate::{Buffer, Checks, Error, Pool, Result, Stream};
 
 /// A capture, or a warm-up, that is under way.
 pub struct Capture {

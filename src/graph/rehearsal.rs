@@ -5,7 +5,8 @@ use std::fmt;
 use super::{Capture, CaptureOptions, Graph, Outputs};
 use crate::device::OwnCapture;
 use crate::pool::{Kind, Script};
-use crate::{Error, Estimate, Pool, Result, Stream};
+use crate::report::Estimate;
+use crate::{Error, Pool, Result, Stream};
 
 /// What one run of a closure has allocated and freed, and the options to capture it with. It holds no device
 /// memory.

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::pool::{Constant, Replayer};
-use crate::{Audit, Buffer, Pinned, Pool, Result, Stream, Upload};
+use crate::report::{Audit, Pinned, Upload};
+use crate::{Buffer, Pool, Result, Stream};
 
 /// A CUDA graph, and its hold on the memory that it uses. It keeps none of its outputs alive.
 ///

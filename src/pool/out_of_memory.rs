@@ -5,8 +5,8 @@ use ahash::AHashMap;
 use super::arena::Arena;
 use super::block::Request;
 use super::core::Core;
-use super::lane::LaneRef;
-use crate::report::{Holder, OutOfMemory};
+use super::lane::{Lane, LaneRef};
+use crate::report::{Holder, Hole, OutOfMemory};
 use crate::snapshot::Action;
 
 /// How many call sites a report names.
@@ -21,7 +21,7 @@ impl Core {
         stack: &[usize],
     ) -> OutOfMemory {
         let (mut pool, mut graph_held, mut by_site) = (String::new(), 0, AHashMap::new());
-        let mut hidden_by_capture = false;
+        let (mut hidden_by_capture, mut holes) = (false, Vec::new());
         for mut lane in self.lanes().into_iter().filter_map(LaneRef::lock) {
             // Even a paused history must show what was live at this moment.
             lane.catch_up();
@@ -29,6 +29,7 @@ impl Core {
                 pool = lane.name.to_string();
                 lane.account.update(|stats| stats.out_of_memory_errors += 1);
             }
+            holes.extend(lane.largest_hole());
             let in_use = lane.free_but_in_use();
             let held = |arena: &Arena| arena.held_free_bytes(|chunk| in_use.overlaps(chunk));
             graph_held += lane.arenas.iter().map(held).sum::<u64>();
@@ -71,7 +72,23 @@ impl Core {
                 .saturating_sub(live + pending + graph_held),
             sleeping: stats.sleeping_bytes,
             hidden_by_capture,
+            largest_hole: holes.into_iter().max_by_key(|hole| hole.bytes),
             holders,
         }
+    }
+}
+
+impl Lane {
+    fn largest_hole(&self) -> Option<Hole> {
+        let heaps = self.arenas.iter().map(|arena| &arena.heap);
+        let holes = heaps.flat_map(|heap| heap.free_spans(0).map(|node| heap.span(node)));
+        let hole = holes.max_by_key(|hole| hole.end - hole.start)?;
+        let blocks = self.blocks.occupied().map(|(_, block)| block);
+        let beside =
+            blocks.filter(|block| block.span().end == hole.start || block.address == hole.end);
+        Some(Hole {
+            bytes: hole.end - hole.start,
+            neighbours: beside.map(|block| block.site).collect(),
+        })
     }
 }

@@ -17,15 +17,16 @@ pub use block::{BlockInfo, Frame};
 pub use corruption::{Corruption, Fault, FaultKind};
 pub use estimate::{Estimate, Share};
 pub use leak::{LeakReport, Stray};
-pub use out_of_memory::{Holder, OutOfMemory};
+pub use out_of_memory::{Holder, Hole, OutOfMemory};
 pub use overwritten::{Overwritten, Run};
 pub use retained::{GraphInfo, HeldPool, Hold, Origin, Retained, Survivor};
 
 /// The text of a report lists this many entries of each kind.
 const SHOWN: usize = 10;
 
-/// A byte count in the largest binary unit that it fills.
-pub(crate) struct Bytes(pub u64);
+/// Displays a byte count as reports do, in the largest binary unit that it fills.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -34,8 +34,20 @@ pub struct OutOfMemory {
     /// A capture that graphpool did not begin kept it from waiting for some stream, so memory that
     /// may be idle could not be released.
     pub hidden_by_capture: bool,
+    /// The largest run of free bytes in any pool, if there is one.
+    pub largest_hole: Option<Hole>,
     /// The call sites that hold the most live bytes, largest first.
     pub holders: Vec<Holder>,
+}
+
+/// Free bytes that could not be released, or joined to others.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Hole {
+    /// Its size.
+    pub bytes: u64,
+    /// The calls that allocated the blocks just below and above it, where there are any.
+    pub neighbours: Vec<&'static Location<'static>>,
 }
 
 /// The live blocks that one call site has allocated in one pool.
@@ -59,6 +71,11 @@ fn gateway(site: &Location<'_>) -> Option<&'static str> {
     gateways.into_iter().find(|(folder, _)| source.starts_with(folder)).map(|(_, name)| name)
 }
 
+fn place(site: &Location<'_>) -> String {
+    let here = || format!("at {}:{}", site.file(), site.line());
+    gateway(site).map_or_else(here, |gateway| format!("through {gateway}"))
+}
+
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "out of memory: pool {:?} was asked for {}\n  ", self.pool, Bytes(self.request))?;
@@ -79,13 +96,20 @@ impl fmt::Display for OutOfMemory {
         if self.sleeping > 0 {
             write!(f, "; {} of that is asleep", Bytes(self.sleeping))?;
         }
+        if let Some(hole) = self.largest_hole.as_ref().filter(|_| self.cached >= self.request) {
+            write!(f, "\n  the largest hole is {}", Bytes(hole.bytes))?;
+            for (index, site) in hole.neighbours.iter().enumerate() {
+                let joint = if index == 0 { ", beside a block allocated" } else { " and one" };
+                write!(f, "{joint} {}", place(site))?;
+            }
+        }
         for Holder { site, pool, blocks, bytes } in &self.holders {
             let (bytes, noun) = (Bytes(*bytes), agree(*blocks, "block", "blocks"));
-            write!(f, "\n  {bytes} in {blocks} {noun} of pool {pool:?}, allocated ")?;
-            match gateway(site) {
-                Some(gateway) => write!(f, "through {gateway}")?,
-                None => write!(f, "at {}:{}", site.file(), site.line())?,
-            }
+            write!(
+                f,
+                "\n  {bytes} in {blocks} {noun} of pool {pool:?}, allocated {}",
+                place(site)
+            )?;
         }
         if self.holders.iter().any(|holder| gateway(holder.site).is_some()) {
             f.write_str(

@@ -2,10 +2,8 @@
 
 use std::sync::Arc;
 
-use graphpool::{
-    Buffer, CaptureMode, CaptureOptions, Checks, Coverage, Error, Finding, GraphTree, PoolOptions,
-    Problem, Severity, raw,
-};
+use graphpool::report::{Coverage, Finding, Problem, Severity};
+use graphpool::{Buffer, CaptureMode, CaptureOptions, Checks, Error, GraphTree, PoolOptions, raw};
 
 use crate::rig::*;
 

@@ -6,7 +6,8 @@ use std::ptr::null_mut;
 use cudarc::cublas::{CudaBlas, sys as blas};
 use cudarc::driver::sys::{self, CUgraphInstantiate_flags, CUstreamCaptureMode};
 use cudarc::driver::{CudaContext, result};
-use graphpool::{Checks, Coverage, Problem, Severity, Stream};
+use graphpool::report::{Coverage, Problem, Severity};
+use graphpool::{Checks, Stream};
 
 use crate::rig::*;
 

@@ -1,9 +1,7 @@
 //! The full check level: guard bytes and poison.
 
-use graphpool::{
-    Buffer, CaptureMode, CaptureOptions, Checks, Error, Fault, FaultKind, GraphTree, Problem,
-    Result, raw,
-};
+use graphpool::report::{Fault, FaultKind, Problem};
+use graphpool::{Buffer, CaptureMode, CaptureOptions, Checks, Error, GraphTree, Result, raw};
 
 use crate::rig::*;
 

@@ -1,8 +1,9 @@
 //! What is said about memory that does not come back, and that graphpool itself holds on to nothing.
 
+use graphpool::report::{Hold, Retained};
 use graphpool::{
-    Buffer, CaptureMode, CaptureOptions, Checks, Error, GraphSet, GraphTree, Hold, Input,
-    PoolOptions, Result, Retained, raw,
+    Buffer, CaptureMode, CaptureOptions, Checks, Error, GraphSet, GraphTree, Input, PoolOptions,
+    Result, raw,
 };
 
 use crate::rig::*;
@@ -193,7 +194,7 @@ suite! {
             rig.stream.end_capture().and(result)
         };
         let report = leak(attempt(true));
-        let sizes = |blocks: &[graphpool::BlockInfo]| blocks.iter().map(|block| block.bytes as usize).collect::<Vec<_>>();
+        let sizes = |blocks: &[graphpool::report::BlockInfo]| blocks.iter().map(|block| block.bytes as usize).collect::<Vec<_>>();
         assert_eq!((sizes(&report.unaccounted), sizes(&report.pending)), (vec![3 * KIB], vec![2 * KIB]));
         assert!(report.to_string().contains("not live, but freed and pending"));
         attempt(false).unwrap();

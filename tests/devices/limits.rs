@@ -7,6 +7,21 @@ fn limit(rig: &Rig, mebibytes: usize) {
 }
 
 suite! {
+    /// User scenario 25, where pages cannot be remapped.
+    fn holes_that_cannot_be_joined_are_named_with_what_pins_them(rig: &Rig) {
+        let alloc = graphpool::Allocator::with_backing(&rig.device, graphpool::Backing::Segments);
+        alloc.set_checks(graphpool::Checks::Audit);
+        alloc.set_limit(Some(20 * MIB as u64));
+        let allocate = |size| alloc.allocate(size * MIB, &rig.stream);
+        let line = line!() - 1;
+        drop(allocate(20));
+        let [first, _pin, last] = [7, 4, 9].map(|size| allocate(size).unwrap());
+        drop((first, last));
+        let text = out_of_memory(allocate(10)).to_string();
+        let expected = format!("the largest hole is 9.0 MiB, beside a block allocated at {}:{line}\n", file!());
+        assert!(text.contains(&expected), "{text}");
+    }
+
     fn the_error_says_what_holds_the_memory(rig: &Rig) {
         limit(rig, 130);
         let scratch = |_: &_| rig.scratch(10 * MIB);

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
+use graphpool::report::{LeakReport, OutOfMemory};
 use graphpool::{
-    Allocator, Buffer, Checks, Device, Error, HostOptions, Kernel, LeakReport, OutOfMemory, Pool,
-    Result, Stream,
+    Allocator, Buffer, Checks, Device, Error, HostOptions, Kernel, Pool, Result, Stream,
 };
 use proptest::prelude::{Strategy, any};
 use proptest::test_runner::{Config, RngSeed, TestRunner};
@@ -210,7 +210,7 @@ pub fn on_another_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
 }
 
 #[track_caller]
-pub fn overwritten<T: std::fmt::Debug>(result: Result<T>) -> graphpool::Overwritten {
+pub fn overwritten<T: std::fmt::Debug>(result: Result<T>) -> graphpool::report::Overwritten {
     match result {
         Err(Error::Overwritten(report)) => *report,
         other => panic!("expected an overwritten output, found {other:?}"),
@@ -243,7 +243,7 @@ pub fn warnings(body: impl FnOnce()) -> usize {
 
 /// The audit that has failed a capture.
 #[track_caller]
-pub fn refused<T: std::fmt::Debug>(result: Result<T>) -> graphpool::Audit {
+pub fn refused<T: std::fmt::Debug>(result: Result<T>) -> graphpool::report::Audit {
     match result {
         Err(Error::Audit(audit)) => *audit,
         other => panic!("expected the audit to fail, found {other:?}"),

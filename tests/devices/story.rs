@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use graphpool::Frame;
+use graphpool::report::Frame;
 use graphpool::snapshot::{Action, BlockState, Event, Snapshot, StackId};
 use rangemap::RangeSet;
 

@@ -1,25 +1,11 @@
 //! Sizes, names and tables, for people.
 
-use std::fmt;
 use std::path::Path;
+
+pub use graphpool::report::Bytes;
 
 /// A longer name loses its middle. C++ templates run to thousands of characters.
 const MAX_NAME_CHARS: usize = 160;
-
-/// A byte count in the largest binary unit that it fills.
-pub struct Bytes(pub u64);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let power = self.0.max(1).ilog(1024);
-        match power.checked_sub(1).map(|prefix| char::from(b"KMGTPE"[prefix as usize])) {
-            Some(prefix) => {
-                write!(f, "{:.1} {prefix}iB", self.0 as f64 / 1024u64.pow(power) as f64)
-            }
-            None => write!(f, "{} B", self.0),
-        }
-    }
-}
 
 pub fn bytes(count: u64) -> String {
     Bytes(count).to_string()

@@ -4,7 +4,7 @@
 //! user's first line says what to change, and the first frame above the allocator says what for.
 
 use ahash::AHashMap;
-use graphpool::Frame;
+use graphpool::report::Frame;
 use graphpool::snapshot::{FrameId, StackId, Stacks};
 
 use crate::text;
