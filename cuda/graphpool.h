@@ -277,7 +277,7 @@ graphpool_status graphpool_pool_check_live(const graphpool_pool *pool,
                                            const uint64_t *addresses,
                                            size_t count);
 
-// Ends a handle. The pool's memory stays for as long as a scope, a graph or a block needs it.
+// Ends a handle. The pool's memory stays for as long as a scope, an attached graph or a block needs it.
 graphpool_status graphpool_pool_release(graphpool_pool *pool);
 
 // Routes to `pool` the allocations of the capture that began on `stream`, forks included.
@@ -309,7 +309,7 @@ graphpool_status graphpool_scope_warm_up(const graphpool_pool *pool,
 // unless the stream's capture is attached to a pool. A pool takes either such scopes or the other kinds.
 //
 // There is no audit, and the rules are PyTorch's. Bytes are reused only on the stream that first had them.
-// They stay mapped while the pool has a handle, and then until the graphs that allocated them have gone.
+// They stay mapped while the pool has a handle, so keep one while its graphs can run.
 //
 // `accepts` runs on the allocating thread with no lock held, and must not allocate. It is given a
 // `CUstream`, which is null for the legacy default stream. `destroy` ends `data`, even if this call fails.

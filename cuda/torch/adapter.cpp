@@ -90,8 +90,16 @@ public:
     // It is given an id by the destructor of a MemPool, which has just released that.
     void emptyCache(MempoolId_t id) override {
         for (auto device : devices_.used()) {
-            if (id == MempoolId_t(0, 0)) check(core.trim(device));
-            else warn(core.trim_released_pools(device));
+            if (id != MempoolId_t(0, 0)) {
+                warn(core.trim_released_pools(device));
+                continue;
+            }
+            // A deleted graph may still be running, on a stream that graphpool has never seen.
+            if (pools_.take_released(device)) {
+                c10::cuda::CUDAGuard guard(device);
+                c10::cuda::device_synchronize();
+            }
+            check(core.trim(device));
         }
     }
 

@@ -3,8 +3,10 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <algorithm>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "core.h"
 
@@ -28,7 +30,16 @@ public:
     void remove_user(PoolKey key) {
         decltype(pools_)::node_type unused;
         std::lock_guard lock(mutex_);
-        if (--at(key).users == 0) unused = pools_.extract(key);
+        if (--at(key).users > 0) return;
+        unused = pools_.extract(key);
+        released_.insert(key.first);
+    }
+
+    // Whether a pool of `device` has lost its last user since this was last true, and no capture can be open.
+    bool take_released(c10::DeviceIndex device) {
+        std::lock_guard lock(mutex_);
+        auto has_scope = [](const auto &entry) { return bool(entry.second.scope); };
+        return std::none_of(pools_.begin(), pools_.end(), has_scope) && released_.erase(device) > 0;
     }
 
     int users(PoolKey key) {
@@ -94,6 +105,7 @@ private:
     static inline thread_local std::exception_ptr thrown_;
     std::mutex mutex_;
     std::map<PoolKey, Pool> pools_;
+    std::set<c10::DeviceIndex> released_;
 };
 
 }  // namespace graphpool

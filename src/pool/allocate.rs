@@ -78,7 +78,7 @@ impl Core {
         // A warm-up runs for real, so to it a persistent block is just an ordinary one.
         let target = match self.routes.target(capture, stream.key()) {
             _ if capture.is_none() && routes::is_persistent() => None,
-            None => self.routes.filtered(self.id, capture, stream)?,
+            None => self.routes.filtered(self.id, capture, stream),
             target => target,
         };
         let place = match target {

@@ -4,22 +4,16 @@
 //! streams are kept apart instead, in [`territories`](super::territories).
 
 use std::fmt;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::block::{Request, Slot};
-use super::lane::{Lane, LaneRef};
-use super::records::{Lease, Record};
+use super::lane::Lane;
 use super::routes::Target;
 use super::territories::Territories;
 use super::{Pool, reclaim};
 use crate::device::{CaptureId, Patience};
 use crate::{Checks, Error, Result, Stream};
-
-/// How long the driver may take to let go of a graph that has been destroyed.
-const LEASE_DELAY: Duration = Duration::from_millis(20);
 
 /// Sends to a pool the allocations that a predicate accepts, until it is dropped. Any thread may drop it.
 ///
@@ -27,8 +21,8 @@ const LEASE_DELAY: Duration = Duration::from_millis(20);
 /// it takes real work too. There is no audit, and the only leak check is [`Pool::check_live`].
 ///
 /// The rules are PyTorch's. Bytes are reused only on the stream that first had them, so what is allocated on
-/// one stream shares memory, in graphs or not. They stay mapped while the pool has a handle, and then until
-/// the graphs that allocated them have gone.
+/// one stream shares memory, in graphs or not. They stay mapped while the pool has a handle, so keep one
+/// while its graphs can run. Then they go at a trim, which waits for every stream that has allocated.
 ///
 /// ```
 /// use graphpool::{Allocator, raw};
@@ -53,18 +47,18 @@ pub struct Scope {
 pub(super) struct Filter {
     pub target: Target,
     accepts: Box<dyn Fn(&Stream) -> bool + Send + Sync>,
-    /// The capture that was last given the lease.
-    leased_to: Mutex<Option<CaptureId>>,
-    lease: Arc<Lease>,
+    /// The capture that was last counted.
+    counted: Mutex<Option<CaptureId>>,
 }
 
 /// What a pool that takes scopes keeps between them.
+///
+/// Its graphs are given no lease: the driver charges each launch of a graph that owns a user object.
+#[derive(Default)]
 pub(super) struct Scopes {
     /// The number of the one under way.
     pub open: Option<u64>,
     pub territories: Territories,
-    /// That of the one record that they share, until the pool's handles have gone; and then, when that was.
-    lease: Result<Arc<Lease>, Instant>,
 }
 
 impl Scope {
@@ -82,16 +76,11 @@ impl Scope {
         lane.refuse_recording()?;
         lane.refuse_asleep()?;
         let graphs = lane.graphs_mut();
-        if graphs.is_unused() {
-            let lease = Ok(Arc::new(graphs.lease().1));
-            graphs.scopes = Some(Scopes { open: None, territories: Territories::default(), lease });
+        if graphs.scopes.is_none() && !graphs.is_unused() {
+            return Err(Error::MixedScopes { pool: pool.name().to_owned() });
         }
         let graph = graphs.next_number();
-        let Some(Scopes { open, lease: Ok(lease), .. }) = &mut graphs.scopes else {
-            return Err(Error::MixedScopes { pool: pool.name().to_owned() });
-        };
-        *open = Some(graph);
-        let lease = lease.clone();
+        graphs.scopes.get_or_insert_default().open = Some(graph);
         drop(lane);
 
         core.routes.open_filter(Filter {
@@ -105,8 +94,7 @@ impl Scope {
                 filtered: true,
             },
             accepts: Box::new(accepts),
-            leased_to: Mutex::default(),
-            lease,
+            counted: Mutex::default(),
         });
         Ok(Self { pool: pool.clone() })
     }
@@ -127,21 +115,19 @@ impl Drop for Scope {
 }
 
 impl Filter {
-    /// Whether it takes an allocation on `stream`, which is in `capture`. If so, that graph keeps the pool's memory.
-    pub(super) fn admits(&self, stream: &Stream, capture: Option<CaptureId>) -> Result<bool> {
-        if !(self.accepts)(stream) {
-            return Ok(false);
-        }
-        let mut leased_to = self.leased_to.lock();
-        if capture.is_some() && capture != *leased_to {
-            stream.retain_in_capture(Box::new(self.lease.clone()))?;
-            *leased_to = capture;
+    /// Whether it takes an allocation on `stream`, which is in `capture`.
+    pub(super) fn takes(&self, stream: &Stream, capture: Option<CaptureId>) -> bool {
+        let accepted = (self.accepts)(stream);
+        if accepted
+            && capture.is_some()
+            && std::mem::replace(&mut *self.counted.lock(), capture) != capture
+        {
             self.target
                 .lane
                 .lock()
                 .inspect(|lane| lane.account.update(|stats| stats.captures += 1));
         }
-        Ok(true)
+        accepted
     }
 }
 
@@ -166,32 +152,6 @@ impl Lane {
             let address = self.commit(slot, request);
             self.graphs_mut().index.iter_mut().for_each(|index| _ = index.insert(address, slot));
         }))
-    }
-
-    /// As the pool's last handle goes, leaves what its scopes have used to their graphs.
-    pub(super) fn close_scopes(&mut self) {
-        let Some(scopes) = &mut self.graphs_mut().scopes else { return };
-        let footprint = std::mem::take(&mut scopes.territories).footprint();
-        if let Ok(lease) = std::mem::replace(&mut scopes.lease, Err(Instant::now())) {
-            let graph = lease.graph;
-            self.file_record(
-                graph,
-                Record { graph, footprint, name: "scopes".into(), ..Record::default() },
-            );
-        }
-    }
-}
-
-/// If the pool has only just been closed, gives the driver a moment to end its graphs' leases. A framework
-/// destroys its graphs and trims in one breath.
-pub(super) fn wait_for_leases(lane: LaneRef) {
-    let is_due = |lane: &Lane| {
-        lane.scopes().is_some_and(|scopes| {
-            scopes.lease.as_ref().is_err_and(|closed| closed.elapsed() < LEASE_DELAY)
-        }) && lane.graphs.as_ref().is_some_and(|graphs| graphs.surviving().next().is_some())
-    };
-    while lane.lock().is_some_and(|lane| is_due(&lane)) {
-        std::thread::sleep(LEASE_DELAY / 100);
     }
 }
 

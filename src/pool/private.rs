@@ -125,7 +125,6 @@ impl Drop for Shared {
     fn drop(&mut self) {
         if let Some(mut lane) = self.lane.lock() {
             lane.graphs_mut().closed = true;
-            lane.close_scopes();
         }
         if self.lane.close_if(Lane::is_finished) {
             self.allocator.core().forget_lane(self.lane);

@@ -10,10 +10,10 @@ use super::arena::Backing;
 use super::block::{Block, Slot};
 use super::core::Core;
 use super::free::unpin;
+use super::guards;
 use super::lane::{Lane, LaneGuard, LaneRef};
 use super::routes::Routes;
 use super::waitlist::{Fences, Streams, Waitlist};
-use super::{filters, guards};
 use crate::device::{BoundStream, Device, DeviceResult, Patience};
 use crate::history::Origin;
 
@@ -148,9 +148,6 @@ pub(super) fn finish_frees(lane: LaneRef, patience: Patience) -> DeviceResult<()
 
 /// Lets go of the footprints and pins of dropped graphs whose last replay has finished.
 pub(super) fn retire_graphs(lane: LaneRef, patience: Patience) -> DeviceResult<()> {
-    if patience == Patience::Endless {
-        filters::wait_for_leases(lane);
-    }
     let mut pins = Vec::new();
     let result = drain(
         lane,
@@ -191,9 +188,10 @@ pub(super) fn release_idle(
 ) -> DeviceResult<()> {
     let Some(mut lane) = this.lock() else { return Ok(()) };
     let (must, mut left) = (patience == Patience::Endless, *wanted);
-    // Freeing a segment waits for the whole device, so that is left until it is asked for.
-    let spares =
-        lane.backing() == Backing::Virtual && (lane.tenure != Tenure::Keeps || lane.is_abandoned());
+    // Freeing a segment waits for the whole device, and a scope's graphs run unseen, so those are left until asked for.
+    let spares = lane.backing() == Backing::Virtual
+        && lane.scopes().is_none()
+        && (lane.tenure != Tenure::Keeps || lane.is_abandoned());
     if lane.is_abandoned() {
         left = u64::MAX;
     }
@@ -256,7 +254,8 @@ impl Lane {
     /// used, and transient outputs.
     pub(super) fn free_but_in_use(&self) -> RangeSet<u64> {
         let mut spans = self.recording().map(|open| open.footprint.clone()).unwrap_or_default();
-        spans.extend(self.scopes().into_iter().flat_map(|scopes| scopes.territories.footprint()));
+        let scopes = self.scopes().filter(|_| !self.is_abandoned());
+        spans.extend(scopes.into_iter().flat_map(|scopes| scopes.territories.footprint()));
         let planned = self.recording().and_then(|open| open.itinerary.as_ref());
         spans.extend(planned.into_iter().flat_map(|itinerary| itinerary.pages.iter().cloned()));
         if self.graphs.as_ref().is_some_and(|graphs| graphs.transient > 0) {

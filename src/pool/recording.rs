@@ -68,7 +68,7 @@ impl Lane {
     /// Fails if a capture, a warm-up or a scope is under way.
     pub(super) fn refuse_recording(&self) -> Result<()> {
         let graph = self.recording().map(|open| open.writer.name.to_string());
-        let graph = graph.or_else(|| Some(format!("#{}", self.scopes()?.open? - 1)));
+        let graph = graph.or_else(|| Some(format!("#{}", self.scopes()?.open?)));
         graph.map_or(Ok(()), |graph| Err(Error::PoolBusy { pool: self.name.to_string(), graph }))
     }
 

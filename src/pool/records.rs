@@ -17,7 +17,6 @@ use crate::device::{BoundStream, Patience};
 use crate::history::Stack;
 
 /// The memory that one graph needs. It outlasts the graph until the last replay has finished.
-#[derive(Default)]
 pub(super) struct Record {
     pub graph: u64,
     /// The bytes of its own pool that it may touch. They can be free, but must stay mapped.
@@ -37,7 +36,7 @@ pub(super) struct Record {
 
 /// Keeps a graph's record. Its drop makes no driver call, so CUDA itself can own one.
 pub(super) struct Lease {
-    pub graph: u64,
+    graph: u64,
     ended: Arc<Mutex<Vec<u64>>>,
 }
 

@@ -186,16 +186,14 @@ impl Routes {
         core: u64,
         capture: Option<CaptureId>,
         stream: &Stream,
-    ) -> crate::Result<Option<Target>> {
-        if self.filtering.load(Ordering::Acquire) > 0 {
-            let filters = self.filters.read().clone();
-            for filter in filters.iter().rev().filter(|filter| filter.target.core == core) {
-                if filter.admits(stream, capture)? {
-                    return Ok(Some(filter.target));
-                }
-            }
+    ) -> Option<Target> {
+        if self.filtering.load(Ordering::Acquire) == 0 {
+            return None;
         }
-        Ok(None)
+        let filters = self.filters.read().clone();
+        let takes =
+            |filter: &&Arc<Filter>| filter.target.core == core && filter.takes(stream, capture);
+        filters.iter().rfind(takes).map(|filter| filter.target)
     }
 
     pub(super) fn open_filter(&self, filter: Filter) {

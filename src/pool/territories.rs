@@ -4,7 +4,7 @@
 //! reused on the stream that first had them. So they become that stream's *territory*. An allocation that runs
 //! into another's *parks* that span, and looks again.
 
-use rangemap::{RangeMap, RangeSet};
+use rangemap::RangeMap;
 
 use super::arena::Arena;
 use super::block::{Request, Slot};
@@ -49,7 +49,7 @@ impl Territories {
     }
 
     /// All that has ever been handed out.
-    pub(super) fn footprint(&self) -> RangeSet<u64> {
-        self.owners.iter().map(|(span, _)| span.clone()).collect()
+    pub(super) fn footprint(&self) -> impl Iterator<Item = std::ops::Range<u64>> {
+        self.owners.iter().map(|(span, _)| span.clone())
     }
 }

@@ -67,7 +67,7 @@ pub fn child(device: &str, ending: &str) -> Result<()> {
     *IN_STATIC.lock().unwrap() = Some(Handles::new(&open()?, "a static")?);
     IN_THREAD.set(Some(Handles::new(&open()?, "a thread-local")?));
 
-    // These threads never end. Their blocks are cached, so they stay out of the driver as it shuts down.
+    // These threads never end. A request may fail once the driver has shut down.
     let (alloc, (started, running)) = (Allocator::new(&open()?), mpsc::channel());
     alloc.set_checks(graphpool::Checks::Audit);
     alloc.set_history(Level::Stacks);
@@ -76,7 +76,7 @@ pub fn child(device: &str, ending: &str) -> Result<()> {
         let (alloc, shared, started) = (alloc.clone(), shared.downgrade(), started.clone());
         let stream = alloc.device().new_stream()?;
         std::thread::spawn(move || {
-            let churn = || drop((alloc.allocate(KIB, &stream).unwrap(), shared.upgrade()));
+            let churn = || drop((alloc.allocate(KIB, &stream), shared.upgrade()));
             churn();
             started.send(()).unwrap();
             loop {

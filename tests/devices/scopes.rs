@@ -162,18 +162,15 @@ suite! {
         assert_holds(&result, &rig.stream, 7);
     }
 
-    fn memory_stays_for_the_pools_handle_and_then_for_its_graphs(rig: &Rig) {
+    fn memory_stays_for_the_pools_handle_and_then_until_a_trim(rig: &Rig) {
         let pool = rig.alloc.private_pool();
-        let scope = everything(&pool);
-        free([filled(rig, &rig.stream, 4 * MIB, 1)]);
-        drop(scope);
-        assert_eq!(rig.trimmed(), 4 * MIB);
-
         let (graph, ()) = capture(&pool, &rig.stream, || free([filled(rig, &rig.stream, 6 * MIB, 1)]));
-        drop(pool);
         assert_eq!(rig.trimmed(), 6 * MIB);
         launch(&graph, &rig.stream);
         rig.stream.synchronize().unwrap();
+        drop((graph, pool));
+        rig.scratch(2 * MIB).unwrap();
+        assert_eq!((rig.reserved(), rig.trimmed()), (8 * MIB, 0));
     }
 
     fn memory_goes_only_after_an_unrecorded_use_on_a_known_stream(rig: &Rig) {

@@ -77,7 +77,7 @@ pub unsafe extern "C" fn graphpool_pool_check_live(
     })
 }
 
-/// Ends a handle. The pool's memory stays for as long as a scope, a graph or a block needs it.
+/// Ends a handle. The pool's memory stays for as long as a scope, an attached graph or a block needs it.
 #[unsafe(no_mangle)]
 pub extern "C" fn graphpool_pool_release(pool: Option<Box<PoolHandle>>) -> Status {
     release(pool)
