@@ -142,6 +142,10 @@ pub(super) trait Backend: Any + Send + Sync {
     /// Ends the capture and discards its graph.
     fn abort_capture(&self, stream: RawStream);
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus>;
+    /// Whether the status is `None`. Unlike the status, this is safe to ask as someone else's capture ends.
+    fn runs(&self, stream: RawStream) -> DeviceResult<bool> {
+        self.capture_status(stream).map(|status| status == CaptureStatus::None)
+    }
     fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History>;
     /// Drops `value`, on any thread, once the stream's graph, its executables and their launches
     /// are all gone.

@@ -1,5 +1,6 @@
 //! Finding out when a stream has passed a point, without disturbing any capture.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -13,6 +14,8 @@ pub(crate) struct Fence {
     event: RawEvent,
     recorded: Instant,
     passed: AtomicBool,
+    /// Its event is not one that an open capture may have.
+    is_reusable: bool,
 }
 
 /// How long to wait for a [`Fence`].
@@ -45,7 +48,13 @@ impl Fence {
         let spare = device.0.spare_events.lock().pop();
         let event = spare.map_or_else(|| device.relaxed(|backend| backend.create_event()), Ok)?;
         let passed = AtomicBool::new(false);
-        let fence = Self { device: device.clone(), event, recorded: Instant::now(), passed };
+        let fence = Self {
+            device: device.clone(),
+            event,
+            recorded: Instant::now(),
+            passed,
+            is_reusable: true,
+        };
         device.backend().record_event(event, stream)?;
         Ok(fence)
     }
@@ -74,7 +83,7 @@ impl Fence {
 
 impl Drop for Fence {
     fn drop(&mut self) {
-        self.device.0.spare_events.lock().push(self.event);
+        self.device.0.spare_events.lock().extend(self.is_reusable.then_some(self.event));
     }
 }
 
@@ -82,6 +91,29 @@ impl Stream {
     /// The current end of a stream that is not capturing.
     pub(crate) fn fence(&self) -> DeviceResult<Fence> {
         Fence::record(self.device(), self.raw())
+    }
+
+    /// Makes this stream wait for `other`, which is capturing.
+    ///
+    /// No other thread may record the event while that capture might be ending, so each thread keeps its own.
+    pub(super) fn join_capture_of(&self, other: &Stream) -> DeviceResult<()> {
+        thread_local!(static KEPT: Cell<Option<Fence>> = const { Cell::new(None) });
+        let device = self.device();
+        let kept = KEPT.try_with(Cell::take).ok().flatten().filter(|kept| kept.device == *device);
+        let is_recorded = kept.is_none();
+        let fence = kept.map_or_else(|| other.fence(), Ok)?;
+        let recorded = if is_recorded {
+            Ok(())
+        } else {
+            device.backend().record_event(fence.event, other.raw())
+        };
+        // A stream must not enter a capture while it is being fenced.
+        let joined = recorded.and_then(|()| {
+            let _no_fences = device.0.origins.write();
+            self.wait(&fence)
+        });
+        _ = KEPT.try_with(|kept| kept.set(Some(fence)));
+        joined
     }
 
     pub(crate) fn wait(&self, fence: &Fence) -> DeviceResult<()> {
@@ -134,20 +166,21 @@ impl BoundStream {
         let device = self.stream.device();
         let origins = device.0.origins.read();
         if let Some(origin) = origins.get(&self.key).filter(|_| !self.counts_captured_work) {
-            let now = self.local().map(Stream::status).transpose()?;
-            if origin.pooled || now.is_none_or(|now| now == origin.status) {
+            let now = self.local().filter(|_| !origin.pooled).map(Stream::status).transpose()?;
+            if now.is_none_or(|now| now == origin.status) {
                 return Ok(Some(origin.fence.clone()));
             }
         }
         // Work on the legacy stream waits for every per-thread stream, so it can stand in for one.
         let raw = self.local().map_or(RawStream::LEGACY, Stream::raw);
-        let runs = || device.backend().capture_status(raw).map(|now| now == CaptureStatus::None);
-        if !runs()? {
+        if !device.backend().runs(raw)? {
             return Ok(None);
         }
-        let fence = Fence::record(device, raw)?;
+        let mut fence = Fence::record(device, raw)?;
         // Someone else's capture may have begun in between. Recording did it no harm; a query would.
-        Ok(runs()?.then(|| Arc::new(fence)))
+        let runs = device.backend().runs(raw);
+        fence.is_reusable = runs != Ok(false);
+        Ok(runs?.then(|| Arc::new(fence)))
     }
 }
 

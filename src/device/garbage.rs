@@ -1,6 +1,6 @@
 //! What has been dropped but not yet destroyed.
 
-use super::backend::{CaptureStatus, RawExecutable, RawStream};
+use super::backend::{RawExecutable, RawStream};
 use super::stream::Owner;
 use super::{Device, DeviceResult};
 
@@ -47,7 +47,7 @@ impl Device {
     fn destroy(&self, garbage: &Garbage) -> DeviceResult<bool> {
         match *garbage {
             Garbage::Stream(stream, ref owner) => {
-                if self.backend().capture_status(stream)? != CaptureStatus::None {
+                if !self.backend().runs(stream)? {
                     return Ok(false);
                 }
                 if let Owner::Device = owner {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::backend::{CaptureStatus, RawStream, Transfer};
 use super::garbage::Garbage;
-use super::{Device, DeviceResult, Fence};
+use super::{Device, DeviceResult};
 use crate::{Error, Result};
 
 /// A queue of device work. Clones are the same stream.
@@ -152,7 +152,10 @@ impl Stream {
     /// the same call the other way round joins the fork.
     pub fn wait_for(&self, other: &Stream) -> Result<()> {
         self.device().check_stream(other)?;
-        Ok(self.wait(&Fence::record(self.device(), other.raw())?)?)
+        if self.device().backend().runs(other.raw())? {
+            return Ok(self.wait(&other.fence()?)?);
+        }
+        Ok(self.join_capture_of(other)?)
     }
 
     /// Whether work sent to this stream is captured instead of run.

@@ -146,6 +146,11 @@ impl Routes {
         self.count.load(Ordering::Acquire) > 0
     }
 
+    /// Whether a capture or a warm-up is open. Scopes are not counted.
+    pub(super) fn any_recording(&self) -> bool {
+        self.any() && !self.all().is_empty()
+    }
+
     /// The epoch of a block that this thread is allocating now.
     pub(super) fn epoch(&self) -> u64 {
         let is_mine =

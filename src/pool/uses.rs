@@ -78,7 +78,7 @@ impl Lane {
 
     /// Asks the driver only while some pool has a capture open.
     fn status_of(&self, stream: &Stream) -> DeviceResult<CaptureStatus> {
-        if self.core.routes.any() { stream.status() } else { Ok(CaptureStatus::None) }
+        if self.core.routes.any_recording() { stream.status() } else { Ok(CaptureStatus::None) }
     }
 
     /// If `stream` is capturing into another pool, has that graph pin the block.
@@ -144,7 +144,7 @@ impl Lane {
 
         let streams = self.home.iter().chain(&born_on).chain(&block.users);
         let streams: SmallVec<[_; 2]> =
-            streams.filter(|_| self.core.routes.any()).cloned().collect();
+            streams.filter(|_| self.core.routes.any_recording()).cloned().collect();
         for stream in streams {
             let status = stream.local().map(Stream::status);
             if status == Some(Ok(CaptureStatus::None)) {

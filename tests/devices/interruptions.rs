@@ -35,6 +35,37 @@ fn forked_copy(
 }
 
 suite! {
+    /// The driver can crash if the end of a capture meets another thread's use of its streams or events.
+    fn forked_captures_end_safely_while_another_thread_fences_their_streams(rig: &Rig) {
+        let (side, done) = (rig.new_stream(), std::sync::atomic::AtomicBool::new(false));
+        let (other, rounds) = (rig.new_stream(), if rig.device.is_host() { 30 } else { 3000 });
+        let use_other = || {
+            rig.filled_on(&other, KIB, 1);
+            rig.alloc.trim().unwrap();
+        };
+        std::thread::scope(|scope| {
+            let trimmer = scope.spawn(|| while !done.load(std::sync::atomic::Ordering::Relaxed) {
+                use_other();
+            });
+            let captured = (0..rounds).try_for_each(|round| {
+                drop([&side, &rig.stream].map(|stream| rig.filled_on(stream, KIB, 2)));
+                let options = graphpool::CaptureOptions::default().stacks(false);
+                rig.pool.capture_with(&rig.stream, options, |_| {
+                    side.wait_for(&rig.stream)?;
+                    rig.filled_on(&side, KIB, 3);
+                    rig.stream.wait_for(&side)?;
+                    if round == 0 {
+                        on_another_thread(use_other);
+                    }
+                    Ok(())
+                }).map(drop)
+            });
+            done.store(true, std::sync::atomic::Ordering::Relaxed);
+            captured.unwrap();
+            trimmer.join().unwrap();
+        });
+    }
+
     fn a_capture_that_fails_at_any_step_leaves_nothing_and_the_next_works(rig: &Rig) {
         let (fork, outside) = (rig.new_stream(), rig.new_stream());
         let failures: [&dyn Fn() -> Result<()>; 4] = [

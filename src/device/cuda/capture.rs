@@ -28,7 +28,7 @@ impl Cuda {
     pub(super) fn capture_info(&self, stream: RawStream) -> DeviceResult<(CaptureStatus, CUgraph)> {
         use CUstreamCaptureStatus::*;
         let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
-        let call = self.library.capture_info;
+        let (call, _steady) = (self.library.capture_info, self.turning.read());
         // SAFETY: the handle is live, the results outlive the call, and the last two are optional.
         let code = unsafe {
             call(stream.cuda(), &mut status, &mut id, &mut graph, null_mut(), null_mut())
@@ -53,7 +53,7 @@ impl Cuda {
         let mut graph = null_mut();
         {
             // No probe may be reading the graph as its capture ends.
-            let _probes = self.probes.lock();
+            let _locks = (self.probes.lock(), self.turning.write());
             // SAFETY: the handle is live, and `graph` outlives the call.
             unsafe { driver!(cuStreamEndCapture(stream.cuda(), &mut graph)) }?;
         }

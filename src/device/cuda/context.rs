@@ -7,11 +7,11 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUcontext};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::{Cuda, Library, memory};
 use crate::device::DeviceResult;
-use crate::device::backend::Properties;
+use crate::device::backend::{Properties, RawStream};
 
 /// Keeps a context current, and then gives the thread back the one it had.
 pub(super) struct Entered {
@@ -45,6 +45,7 @@ impl Cuda {
             device,
             context: context as u64,
             probes: Mutex::default(),
+            turning: RwLock::default(),
             copy_kernels: OnceLock::new(),
             check_kernel: OnceLock::new(),
         };
@@ -53,6 +54,12 @@ impl Cuda {
 
     pub(in crate::device) fn context(&self) -> u64 {
         self.context
+    }
+
+    /// Only the default streams need a context to say which stream they mean.
+    #[inline]
+    pub(super) fn enter_for(&self, stream: RawStream) -> DeviceResult<Option<Entered>> {
+        (stream <= RawStream::PER_THREAD).then(|| self.enter()).transpose()
     }
 
     /// A call may come from a thread that has no context, or another device's.

@@ -28,7 +28,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
 use super::backend::*;
@@ -46,6 +46,9 @@ pub(super) struct Cuda {
     device: sys::CUdevice,
     context: u64,
     probes: Mutex<Vec<capture::Probe>>,
+    /// Written as a capture begins or ends. The driver crashes if at that moment another thread asks for the
+    /// capture's id, records on one of its streams, or records one of its events anew. It comes after `probes`.
+    turning: RwLock<()>,
     copy_kernels: OnceLock<Option<[RawKernel; 2]>>,
     check_kernel: OnceLock<RawKernel>,
 }
@@ -256,7 +259,7 @@ impl Backend for Cuda {
     }
 
     fn record_event(&self, event: RawEvent, stream: RawStream) -> DeviceResult<()> {
-        let _context = self.enter()?;
+        let (_context, _steady) = (self.enter()?, self.turning.read());
         // SAFETY: the handles are live.
         unsafe { driver!(cuEventRecord(event.0 as _, stream.cuda())) }
     }
@@ -283,7 +286,7 @@ impl Backend for Cuda {
     }
 
     fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()> {
-        let _context = self.enter()?;
+        let (_context, _turning) = (self.enter()?, self.turning.write());
         // SAFETY: the handle is live.
         unsafe { driver!(cuStreamBeginCapture_v2(stream.cuda(), capture::to_cuda(mode))) }
     }
@@ -316,9 +319,22 @@ impl Backend for Cuda {
     }
 
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus> {
-        // Only the default streams need a context to say which stream they mean.
-        let _context = (stream <= RawStream::PER_THREAD).then(|| self.enter()).transpose()?;
+        if self.runs(stream)? {
+            return Ok(CaptureStatus::None);
+        }
+        let _context = self.enter_for(stream)?;
         self.capture_info(stream).map(|(status, _)| status)
+    }
+
+    fn runs(&self, stream: RawStream) -> DeviceResult<bool> {
+        let _context = self.enter_for(stream)?;
+        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = none;
+        // SAFETY: the handle is live, and `status` outlives the call.
+        match unsafe { sys::cuStreamIsCapturing(stream.cuda(), &mut status) } {
+            CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(false),
+            code => check("cuStreamIsCapturing", code).map(|()| status == none),
+        }
     }
 
     fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History> {

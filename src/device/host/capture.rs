@@ -159,6 +159,10 @@ impl Captures {
         }))
     }
 
+    pub(super) fn is_open(&mut self, event: &Captured) -> bool {
+        self.by_id("record_event", event.id).is_ok()
+    }
+
     /// Makes `stream` wait for an event of a capture, which brings it into that capture.
     pub(super) fn join(&mut self, stream: StreamKey, event: &Captured) -> DeviceResult<()> {
         let call = "wait_event";

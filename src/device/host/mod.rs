@@ -280,9 +280,15 @@ impl Backend for Host {
 
     fn record_event(&self, event: RawEvent, stream: RawStream) -> DeviceResult<()> {
         let (mut state, stream) = (self.call("record_event")?, StreamKey::of(stream));
-        state.events[event.0 as usize] = match state.captures.record(stream)? {
-            Some(captured) => Event::Captured(captured),
-            None => Event::Real(state.queues.end(stream)),
+        let state = &mut *state;
+        let event = &mut state.events[event.0 as usize];
+        *event = match (state.captures.record(stream)?, &*event) {
+            (Some(captured), _) => Event::Captured(captured),
+            // The driver allows this, but crashes if that capture is ending on another thread.
+            (None, Event::Captured(old)) if state.captures.is_open(old) => {
+                return state.captures.forbid_event("record_event", old);
+            }
+            (None, _) => Event::Real(state.queues.end(stream)),
         };
         Ok(())
     }
