@@ -2,46 +2,66 @@
 //!
 //! Each block is filled with a tag, and copied to a witness on the streams that use it. Work runs
 //! late, so bytes that are reused or unmapped too soon show as a wrong witness or a device fault.
+//! `fuzz/targets/model.rs` runs the same model on programs of its own.
 
-use graphpool::{Allocator, Buffer, CaptureOptions, Error, Graph, Pool, Result, Stats, Stream};
+use graphpool::{
+    Allocator, Buffer, CaptureOptions, Checkpoint, Error, Graph, Pool, Result, Stats, Stream,
+};
 use proptest::prelude::*;
-use proptest::sample::Index;
 
 use crate::rig::*;
 
-const STREAMS: usize = 3;
+pub const STREAMS: usize = 3;
+pub const POOLS: usize = 2;
 const LIMIT: u64 = 40 << 20;
 
-#[derive(Clone, Debug)]
-enum Step {
-    Allocate { bytes: usize, stream: usize },
-    Use { block: Index, stream: usize },
-    Free(Index),
-    Synchronize(usize),
-    Trim,
-    Capture { pool: usize, stream: usize, steps: Vec<Captured> },
-    Replay { graph: Index, stream: usize },
-    DropGraph(Index),
+/// One of however many there are when the step is reached.
+#[derive(Clone, Copy, Debug)]
+pub struct Pick(pub u8);
+
+impl Pick {
+    fn among<T>(self, all: &[T]) -> usize {
+        usize::from(self.0) % all.len()
+    }
+
+    fn get<T>(self, all: &[T]) -> &T {
+        &all[self.among(all)]
+    }
 }
 
 #[derive(Clone, Debug)]
-enum Captured {
+pub enum Step {
     Allocate { bytes: usize, stream: usize },
-    Use { block: Index, stream: usize },
-    Free(Index),
+    Use { block: Pick, stream: usize },
+    Free(Pick),
+    Synchronize(usize),
+    Trim,
+    Capture { pool: usize, stream: usize, steps: Vec<Captured> },
+    Replay { graph: Pick, stream: usize },
+    DropGraph(Pick),
+    UseOutput { output: Pick, stream: usize },
+    Checkpoint { pool: usize },
+    Restore(Pick),
+}
+
+#[derive(Clone, Debug)]
+pub enum Captured {
+    Allocate { bytes: usize, stream: usize },
+    Use { block: Pick, stream: usize },
+    Free(Pick),
     Wait { stream: usize, other: usize },
 }
 
 fn programs() -> impl Strategy<Value = Vec<Step>> {
     let bytes = || prop_oneof![1..4 * KIB, 1..MIB, MIB..7 * MIB];
-    let (stream, index) = (|| 0..STREAMS, any::<Index>);
+    let (stream, index) = (|| 0..STREAMS, || any::<u8>().prop_map(Pick));
     let captured = prop_oneof![
         4 => (bytes(), stream()).prop_map(|(bytes, stream)| Captured::Allocate { bytes, stream }),
         2 => (index(), stream()).prop_map(|(block, stream)| Captured::Use { block, stream }),
         4 => index().prop_map(Captured::Free),
         1 => (stream(), stream()).prop_map(|(stream, other)| Captured::Wait { stream, other }),
     ];
-    let capture = (0..2usize, stream(), prop::collection::vec(captured, 0..20));
+    let capture = (0..POOLS, stream(), prop::collection::vec(captured, 0..20));
     let step = prop_oneof![
         8 => (bytes(), stream()).prop_map(|(bytes, stream)| Step::Allocate { bytes, stream }),
         4 => (index(), stream()).prop_map(|(block, stream)| Step::Use { block, stream }),
@@ -51,14 +71,20 @@ fn programs() -> impl Strategy<Value = Vec<Step>> {
         2 => capture.prop_map(|(pool, stream, steps)| Step::Capture { pool, stream, steps }),
         3 => (index(), stream()).prop_map(|(graph, stream)| Step::Replay { graph, stream }),
         1 => index().prop_map(Step::DropGraph),
+        2 => (index(), stream()).prop_map(|(output, stream)| Step::UseOutput { output, stream }),
+        1 => (0..POOLS).prop_map(|pool| Step::Checkpoint { pool }),
+        2 => index().prop_map(Step::Restore),
     ];
     prop::collection::vec(step, 0..80)
 }
 
 struct Tagged {
     buffer: Buffer,
+    serial: u64,
     tag: u8,
     stream: usize,
+    /// A restore has left it out, so it is not live and later captures may overlay it.
+    transient: bool,
 }
 
 /// A copy of a block, made whenever its stream gets round to it.
@@ -69,20 +95,31 @@ struct Witness {
 
 struct Recorded {
     graph: Graph,
+    pool: usize,
     outputs: Vec<Tagged>,
     witnesses: Vec<Witness>,
-    replayed: bool,
+    /// The number of its latest replay, or 0.
+    replayed: u64,
 }
 
-struct Model<'a> {
+struct Saved {
+    checkpoint: Checkpoint,
+    pool: usize,
+    serials: Vec<u64>,
+}
+
+pub struct Model<'a> {
     rig: &'a Rig,
     /// The witnesses' own allocator, so that they stay out of the statistics.
     court: Allocator,
     streams: [Stream; STREAMS],
-    pools: [Pool; 2],
+    pools: [Pool; POOLS],
     live: Vec<Tagged>,
     graphs: Vec<Recorded>,
     witnesses: Vec<Witness>,
+    checkpoints: Vec<Saved>,
+    /// How many replays each pool has had.
+    replays: [u64; POOLS],
     expected: Stats,
 }
 
@@ -98,7 +135,7 @@ impl Model<'_> {
                 self.witnesses.push(witness);
             }
             Step::Free(block) if !self.live.is_empty() => {
-                let block = self.live.swap_remove(block.index(self.live.len()));
+                let block = self.live.swap_remove(block.among(&self.live));
                 let witness = self.witness(&block, block.stream)?;
                 self.witnesses.push(witness);
                 self.free(block);
@@ -107,23 +144,74 @@ impl Model<'_> {
             Step::Trim => _ = self.rig.alloc.trim()?,
             Step::Capture { pool, stream, ref steps } => self.capture(pool, stream, steps)?,
             Step::Replay { graph, stream } if !self.graphs.is_empty() => {
-                let recorded = graph.get_mut(&mut self.graphs);
+                let index = graph.among(&self.graphs);
+                let recorded = &mut self.graphs[index];
                 recorded.graph.replay(&self.streams[stream])?;
-                recorded.replayed = true;
+                self.replays[recorded.pool] += 1;
+                recorded.replayed = self.replays[recorded.pool];
             }
             Step::DropGraph(graph) if !self.graphs.is_empty() => {
-                self.drop_graph(graph.index(self.graphs.len()))
+                self.drop_graph(graph.among(&self.graphs))
             }
+            Step::UseOutput { output, stream } => self.use_output(output, stream)?,
+            Step::Checkpoint { pool } => {
+                let serials = self.held(pool).map(|block| block.serial).collect();
+                let checkpoint = self.pools[pool].checkpoint()?;
+                self.checkpoints.push(Saved { checkpoint, pool, serials });
+            }
+            Step::Restore(saved) if !self.checkpoints.is_empty() => self.restore(saved)?,
             _ => {}
         }
         Ok(())
     }
 
+    /// An output gives the right bytes or an error, and no error while its graph is the last to have run.
+    fn use_output(&mut self, output: Pick, stream: usize) -> Result<()> {
+        let outputs: Vec<_> = (self.graphs.iter())
+            .flat_map(|recorded| recorded.outputs.iter().map(move |block| (recorded, block)))
+            .collect();
+        if outputs.is_empty() {
+            return Ok(());
+        }
+        let (recorded, block) = *output.get(&outputs);
+        // The replay may have been on any of them.
+        self.streams.iter().try_for_each(|other| self.streams[stream].wait_for(other))?;
+        match self.witness(block, stream) {
+            Err(Error::Unwritten { .. }) => assert_eq!(recorded.replayed, 0),
+            Err(Error::Overwritten(_)) => assert!(recorded.replayed < self.replays[recorded.pool]),
+            witness => self.witnesses.push(witness?),
+        }
+        Ok(())
+    }
+
+    /// To the statistics, an output is freed when it turns transient, and allocated when it turns back.
+    fn restore(&mut self, saved: Pick) -> Result<()> {
+        let Saved { checkpoint, pool, serials } = saved.get(&self.checkpoints);
+        self.pools[*pool].restore(checkpoint)?;
+        let (mut freed, mut allocated) = (Vec::new(), Vec::new());
+        let graphs = self.graphs.iter_mut().filter(|recorded| recorded.pool == *pool);
+        for block in graphs.flat_map(|recorded| &mut recorded.outputs) {
+            let transient = !serials.contains(&block.serial);
+            if std::mem::replace(&mut block.transient, transient) != transient {
+                if transient { &mut freed } else { &mut allocated }.push(block.buffer.len());
+            }
+        }
+        freed.into_iter().for_each(|bytes| self.count_free(bytes));
+        allocated.into_iter().for_each(|bytes| self.count_allocation(bytes));
+        Ok(())
+    }
+
+    /// The outputs that have their bytes to themselves.
+    fn held(&self, pool: usize) -> impl Iterator<Item = &Tagged> {
+        let graphs = self.graphs.iter().filter(move |recorded| recorded.pool == pool);
+        graphs.flat_map(|recorded| &recorded.outputs).filter(|block| !block.transient)
+    }
+
     fn capture(&mut self, pool: usize, origin: usize, steps: &[Captured]) -> Result<()> {
-        let (pool, streams) = (self.pools[pool].clone(), self.streams.clone());
+        let (target, streams) = (self.pools[pool].clone(), self.streams.clone());
         let (mut blocks, mut witnesses) = (Vec::<Tagged>::new(), Vec::new());
         let options = CaptureOptions::default().stacks(false);
-        let (graph, ()) = pool.capture_with(&streams[origin], options, |capture| {
+        let (graph, ()) = target.capture_with(&streams[origin], options, |capture| {
             streams.iter().try_for_each(|fork| fork.wait_for(capture.stream()))?;
             for step in steps {
                 match *step {
@@ -135,7 +223,7 @@ impl Model<'_> {
                         witnesses.push(self.witness(block.get(&blocks), stream)?);
                     }
                     Captured::Free(block) if !blocks.is_empty() => {
-                        let block = blocks.swap_remove(block.index(blocks.len()));
+                        let block = blocks.swap_remove(block.among(&blocks));
                         witnesses.push(self.witness(&block, block.stream)?);
                         self.free(block);
                     }
@@ -148,7 +236,7 @@ impl Model<'_> {
             blocks.iter().for_each(|block| capture.claim(&block.buffer));
             streams.iter().try_for_each(|fork| capture.stream().wait_for(fork))
         })?;
-        self.graphs.push(Recorded { graph, outputs: blocks, witnesses, replayed: false });
+        self.graphs.push(Recorded { graph, pool, outputs: blocks, witnesses, replayed: 0 });
         Ok(())
     }
 
@@ -163,28 +251,39 @@ impl Model<'_> {
             Err(Error::OutOfMemory(_)) => return Ok(None),
             result => result?,
         };
-        let outputs = self.graphs.iter().flat_map(|recorded| &recorded.outputs);
-        let mut others = self.live.iter().chain(in_capture).chain(outputs);
+        let outputs = (0..POOLS).flat_map(|pool| self.held(pool));
+        let others = self.live.iter().chain(in_capture).chain(outputs);
         assert!(
-            others.all(|other| !overlap(&span(&other.buffer), &span(&buffer))),
+            others.map(|other| span(&other.buffer)).all(|other| !overlap(&other, &span(&buffer))),
             "live blocks overlap"
         );
 
+        self.count_allocation(bytes);
+        let serial = self.expected.allocations;
+        let tag = (serial % 255) as u8 + 1;
+        buffer.fill(&self.streams[stream], tag)?;
+        Ok(Some(Tagged { buffer, serial, tag, stream, transient: false }))
+    }
+
+    fn free(&mut self, block: Tagged) {
+        if !block.transient {
+            self.count_free(block.buffer.len());
+        }
+    }
+
+    fn count_allocation(&mut self, bytes: usize) {
         let expected = &mut self.expected;
         expected.allocations += 1;
         expected.requested_bytes += bytes as u64;
         expected.allocated_bytes += rounded(self.rig, bytes);
         expected.peak_requested_bytes = expected.peak_requested_bytes.max(expected.requested_bytes);
         expected.peak_allocated_bytes = expected.peak_allocated_bytes.max(expected.allocated_bytes);
-        let tag = (expected.allocations % 255) as u8 + 1;
-        buffer.fill(&self.streams[stream], tag)?;
-        Ok(Some(Tagged { buffer, tag, stream }))
     }
 
-    fn free(&mut self, block: Tagged) {
+    fn count_free(&mut self, bytes: usize) {
         self.expected.frees += 1;
-        self.expected.requested_bytes -= block.buffer.len() as u64;
-        self.expected.allocated_bytes -= rounded(self.rig, block.buffer.len());
+        self.expected.requested_bytes -= bytes as u64;
+        self.expected.allocated_bytes -= rounded(self.rig, bytes);
     }
 
     fn witness(&self, block: &Tagged, stream: usize) -> Result<Witness> {
@@ -202,7 +301,7 @@ impl Model<'_> {
     fn drop_graph(&mut self, index: usize) {
         let Recorded { outputs, witnesses, replayed, .. } = self.graphs.swap_remove(index);
         outputs.into_iter().for_each(|block| self.free(block));
-        self.witnesses.extend(witnesses.into_iter().filter(|_| replayed));
+        self.witnesses.extend(witnesses.into_iter().filter(|_| replayed > 0));
     }
 
     fn check_statistics(&self) {
@@ -239,7 +338,13 @@ impl Model<'_> {
         }
     }
 
-    fn run(rig: &Rig, program: &[Step]) {
+    fn check_live_blocks(&self) {
+        for (index, pool) in self.pools.iter().enumerate() {
+            pool.check_live(self.held(index).map(|block| block.buffer.address())).unwrap();
+        }
+    }
+
+    pub fn run(rig: &Rig, program: &[Step]) {
         rig.alloc.set_limit(Some(LIMIT));
         let mut model = Model {
             rig,
@@ -249,11 +354,14 @@ impl Model<'_> {
             live: Vec::new(),
             graphs: Vec::new(),
             witnesses: Vec::new(),
+            checkpoints: Vec::new(),
+            replays: [0; POOLS],
             expected: Stats::default(),
         };
         for step in program {
             model.step(step).unwrap();
             model.check_statistics();
+            model.check_live_blocks();
         }
         while !model.graphs.is_empty() {
             model.drop_graph(0);
