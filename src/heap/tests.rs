@@ -54,6 +54,66 @@ fn adjacent_regions_never_merge() {
 }
 
 #[test]
+fn a_region_is_whole_only_while_one_span_covers_it() {
+    let mut heap = Heap::new();
+    let low = heap.add_region(0..3 * ALIGN);
+    assert!(heap.is_region(low));
+    let middle = heap.split(low, ALIGN);
+    let high = heap.split(middle, ALIGN);
+    assert_eq!([low, middle, high].map(|id| heap.is_region(id)), [false; 3]);
+    assert_eq!([low, middle, high].map(|id| heap.below(id)), [None, Some(low), Some(middle)]);
+    heap.join(low, middle);
+    assert_eq!((heap.is_region(low), heap.below(high)), (false, Some(low)));
+    heap.join(low, high);
+    assert_eq!((heap.is_region(low), heap.span(low)), (true, 0..3 * ALIGN));
+}
+
+#[test]
+fn a_removed_region_is_not_visited_and_its_node_is_reused() {
+    let mut heap = Heap::new();
+    let [removed, kept] = [0..ALIGN, ALIGN..2 * ALIGN].map(|span| heap.add_region(span));
+    heap.remove_region(removed);
+    let mut visited = Vec::new();
+    heap.for_each_used(|id| visited.push(id));
+    assert_eq!(visited, [kept]);
+    assert_eq!(heap.placeholder(), removed);
+}
+
+#[test]
+fn a_span_is_found_at_its_place_only_if_all_of_it_is_free() {
+    let bytes = |units: &Range<u64>| units.start * ALIGN..units.end * ALIGN;
+    let mut heap = Heap::new();
+    let holes = [1..2, 3..7, 8..12].map(|units| bytes(&units));
+    for hole in holes.clone() {
+        let region = heap.add_region(hole);
+        heap.free(region);
+    }
+    for span in (0..13).flat_map(|start| (start + 1..14).map(move |end| bytes(&(start..end)))) {
+        let hole = holes.iter().find(|hole| hole.contains(&span.start) && span.end <= hole.end);
+        assert_eq!(heap.find_at(&span).map(|id| heap.span(id)).as_ref(), hole, "{span:?}");
+    }
+}
+
+#[test]
+fn a_request_takes_the_closest_of_holes_that_differ_by_2_percent() {
+    let next = |&units: &u64| Some(units + units.div_ceil(50)).filter(|&next| next < 1 << 32);
+    let sizes: Vec<_> = std::iter::successors(Some(1), next).map(|units| units * ALIGN).collect();
+    // The largest is freed last, so it would be met first if it shared a bin with the others.
+    let (mut heap, mut start) = (Heap::new(), 0);
+    let holes = sizes.iter().map(|&len| {
+        let region = heap.add_region(start..start + len);
+        heap.free(region);
+        start += len;
+        region
+    });
+    let holes: Vec<_> = holes.collect();
+    for (index, &len) in sizes.iter().enumerate() {
+        assert_eq!(heap.find(len), Some(holes[index]), "{len}");
+        assert_eq!(heap.find(len + ALIGN), holes.get(index + 1).copied(), "{len}");
+    }
+}
+
+#[test]
 fn attaching_stops_at_the_first_span_that_is_not_free() {
     let mut heap = heap_of(0..4 * ALIGN);
     let ids = [(); 3].map(|()| heap.allocate(ALIGN).unwrap());
