@@ -91,7 +91,7 @@ fn write_seeds(folder: &Path) {
         snapshot.out_of_memory = Some(Default::default());
         snapshot.shrink_to(Format::Pickle, 2000).unwrap();
         for extension in ["pickle", "json"] {
-            snapshot.save(folder.join(name).with_extension(extension)).unwrap();
+            snapshot.save(folder.join(format!("short-{name}.{extension}"))).unwrap();
         }
     }
 }
