@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Lints fuzz/, and runs each of its targets under AddressSanitizer. It needs no GPU.
+# Lints fuzz/, and runs each of its targets under AddressSanitizer. It needs libclang, and no GPU.
 #
 #     scripts/fuzz.sh [SECONDS [TARGET...]]      10 seconds each by default
 #
@@ -19,7 +19,14 @@ if [ ! -x "$work/bin/cargo-fuzz" ]; then
     cargo install --quiet --locked --debug --root "$work" cargo-fuzz@0.13.2
 fi
 export PATH=$work/bin:$PATH
+# The copy of bindgen that scripts/generate.sh uses.
+if [ ! -x target/generators/bin/bindgen ]; then
+    cargo install --quiet --locked --debug --root target/generators bindgen-cli@0.72.1
+fi
 
+target/generators/bin/bindgen cuda/graphpool.h --allowlist-item '(graphpool|GRAPHPOOL)_.*' \
+    --no-prepend-enum-name --no-doc-comments --rust-edition 2024 --rust-target 1.85 |
+    sed 's/^pub const/#[allow(dead_code)] &/' >fuzz/targets/capi/header.rs
 cp Cargo.lock fuzz
 cargo fmt --manifest-path fuzz/Cargo.toml --check
 cargo clippy --quiet --manifest-path fuzz/Cargo.toml -- --deny warnings
@@ -27,6 +34,8 @@ cargo clippy --quiet --manifest-path fuzz/Cargo.toml -- --deny warnings
 # Sanitizers are unstable. Debug assertions and overflow checks are on.
 export RUSTC_BOOTSTRAP=1
 cargo fuzz build --codegen-units 16
+# The C ABI would take a GPU if it saw one.
+export CUDA_VISIBLE_DEVICES=
 programs=$work/$(rustc --print host-tuple)/release
 
 targets=("${@:2}")
