@@ -384,4 +384,14 @@ suite! {
     fn random_programs_keep_their_bytes_and_their_statistics(rig: &Rig) {
         rig.for_each_case(96, programs(), |rig, program| Model::run(rig, &program));
     }
+
+    /// With two streams in a scope, a free reads what is behind each user of the block.
+    fn a_free_on_the_legacy_stream_spares_a_capture_of_a_blocking_one(rig: &Rig) {
+        let (legacy, blocking) = (rig.device.legacy_stream(), rig.device.per_thread_stream());
+        let _scope = graphpool::raw::Scope::open(&rig.pool, |_| true).unwrap();
+        let (block, _other) = (rig.alloc.allocate(KIB, &legacy).unwrap(), rig.buffer(KIB));
+        blocking.begin_capture(graphpool::CaptureMode::ThreadLocal).unwrap();
+        drop(block);
+        blocking.end_capture().unwrap();
+    }
 }
