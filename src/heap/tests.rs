@@ -114,6 +114,24 @@ fn a_request_takes_the_closest_of_holes_that_differ_by_2_percent() {
 }
 
 #[test]
+fn the_span_below_the_frontier_is_taken_only_when_no_other_fits() {
+    let mut heap = Heap::new();
+    // Two free spans, each with a used one above it.
+    let [(small, low), (large, high)] = [0..3, 3..8].map(|units| {
+        let hole = heap.add_region(units.start * ALIGN..units.end * ALIGN);
+        let used = heap.split(hole, (units.end - units.start - 1) * ALIGN);
+        heap.free(hole);
+        (hole, used)
+    });
+    let found = |heap: &Heap| [1, 3, 5].map(|units| heap.find(units * ALIGN));
+    assert_eq!(found(&heap), [Some(small), Some(large), None]);
+    heap.set_frontier(low);
+    assert_eq!(found(&heap), [Some(large), Some(large), None]);
+    heap.set_frontier(high);
+    assert_eq!(found(&heap), [Some(small), Some(large), None]);
+}
+
+#[test]
 fn attaching_stops_at_the_first_span_that_is_not_free() {
     let mut heap = heap_of(0..4 * ALIGN);
     let ids = [(); 3].map(|()| heap.allocate(ALIGN).unwrap());
