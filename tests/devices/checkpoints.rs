@@ -1,6 +1,7 @@
 //! Checkpoint and restore.
 
-use graphpool::{Buffer, Claims, Error, Graph, raw};
+use graphpool::history::{HistoryOptions, Level};
+use graphpool::{Buffer, Checks, Claims, Error, Graph, raw};
 
 use crate::rig::*;
 
@@ -138,5 +139,70 @@ suite! {
             assert!(matches!(rig.pool.checkpoint(), Err(Error::PoolBusy { .. })));
             Ok(())
         }).unwrap();
+    }
+
+    fn a_dead_output_that_another_pools_graph_pins_makes_way(rig: &Rig) {
+        let empty = rig.pool.checkpoint().unwrap();
+        let (_graph, outputs) = capture(rig, &[KIB], 1);
+        let address = outputs[0].address();
+        let other = rig.alloc.private_pool();
+        let _reader = other.capture(&rig.stream, |_| Ok(rig.copy_on(&rig.stream, &outputs[0]))).unwrap();
+        drop(outputs);
+        assert_live(rig, &[]);
+        assert_eq!(format!("{:?}", rig.pool.checkpoint().unwrap()), "Checkpoint { blocks: 0 }");
+        assert_eq!(rig.pool.stats().pending_bytes, KIB as u64);
+
+        rig.pool.restore(&empty).unwrap();
+        assert_eq!(rig.pool.stats().pending_bytes, 0);
+        assert_eq!(capture(rig, &[KIB], 2).1[0].address(), address);
+    }
+
+    fn the_history_shows_a_restore_as_frees_and_allocations(rig: &Rig) {
+        use graphpool::snapshot::Action::{Alloc, FreeCompleted, FreeRequested};
+
+        rig.alloc.set_history(HistoryOptions::new(Level::CallSite));
+        let empty = rig.pool.checkpoint().unwrap();
+        let (_graph, mut outputs) = capture(rig, &[100, 200], 1);
+        let (full, other) = (rig.pool.checkpoint().unwrap(), rig.alloc.private_pool());
+        let _reader = other.capture(&rig.stream, |_| Ok(rig.copy_on(&rig.stream, &outputs[1]))).unwrap();
+        let (pinned, owned) = (outputs.pop().unwrap().address(), outputs[0].address());
+        rig.pool.restore(&empty).unwrap();
+        rig.pool.restore(&full).unwrap();
+
+        let events = rig.alloc.snapshot().events;
+        let actions = |address| -> Vec<_> {
+            let of_block = events.iter().filter(|event| event.address == address && event.size <= 200);
+            of_block.map(|event| event.action).collect()
+        };
+        assert_eq!(actions(owned), [Alloc, FreeRequested, FreeCompleted, Alloc]);
+        assert_eq!(actions(pinned), [Alloc, FreeRequested, FreeCompleted]);
+    }
+
+    fn a_round_trip_leaves_nothing_for_a_leak_scope(rig: &Rig) {
+        let empty = rig.pool.checkpoint().unwrap();
+        let _held = capture(rig, &[KIB], 1);
+        let full = rig.pool.checkpoint().unwrap();
+        rig.alloc.leak_scope(|| rig.pool.restore(&empty).and_then(|()| rig.pool.restore(&full))).unwrap();
+    }
+
+    fn a_revived_address_keeps_its_site_and_its_guard(rig: &Rig) {
+        rig.alloc.set_checks(Checks::Full);
+        let (_graph, _) = rig.pool.capture(&rig.stream, |_| {
+            Ok(Claims::from_iter([raw::allocate(&rig.alloc, KIB, &rig.stream)?]))
+        }).unwrap();
+        let state = || (leak(rig.pool.check_live([])).unaccounted, rig.pool.stats().allocated_bytes);
+        let (before, checkpoint) = (state(), raw::Checkpoint::take(&rig.pool).unwrap());
+        let address = before.0[0].address;
+        assert!(before.1 > KIB as u64);
+        raw::free(address).unwrap();
+        checkpoint.restore(&rig.pool).unwrap();
+        assert_eq!(state(), before);
+
+        // It is an address like any other, so the next checkpoint has it too.
+        let again = raw::Checkpoint::take(&rig.pool).unwrap();
+        assert_eq!(format!("{again:?}"), "Checkpoint { addresses: 1 }");
+        raw::free(address).unwrap();
+        assert_eq!(again.restore(&rig.pool).unwrap().live, [address]);
+        raw::free(address).unwrap();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use graphpool::{Buffer, CaptureOptions, Claims, PoolOptions, raw};
+use graphpool::{Buffer, CaptureOptions, Claims, Outputs, PoolOptions, raw};
 
 use crate::rig::*;
 
@@ -167,5 +167,30 @@ suite! {
         leak(rig.pool.check_live([a.address(), b.address(), foreign.address()]));
         drop((a, b));
         rig.pool.check_live([]).unwrap();
+    }
+
+    fn a_claim_for_a_buffer_that_has_gone_is_a_stray(rig: &Rig) {
+        let mut address = 0;
+        let report = leak(rig.pool.capture(&rig.stream, |_| {
+            let (buffer, mut claims) = (rig.buffer(KIB), Claims::default());
+            address = buffer.address();
+            buffer.claim(&mut claims);
+            Ok(claims)
+        }));
+        assert_eq!(report.strays.iter().map(|stray| stray.address).collect::<Vec<_>>(), [address]);
+    }
+
+    fn a_report_lists_as_pending_only_the_freed_blocks_that_keep_their_bytes(rig: &Rig) {
+        let empty = rig.pool.checkpoint().unwrap();
+        let (_graph, [pinned, _owned]) = rig.pool.capture(&rig.stream, |_| Ok([rig.buffer(KIB), rig.buffer(KIB)])).unwrap();
+        let (other, address) = (rig.alloc.private_pool(), pinned.address());
+        let _reader = other.capture(&rig.stream, |_| Ok(rig.copy_on(&rig.stream, &pinned))).unwrap();
+        drop(pinned);
+        let pending = || -> Vec<_> {
+            leak(rig.pool.check_live([address])).pending.iter().map(|block| block.address).collect()
+        };
+        assert_eq!(pending(), [address]);
+        rig.pool.restore(&empty).unwrap();
+        assert_eq!(pending(), [0; 0]);
     }
 }
