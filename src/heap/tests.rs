@@ -62,6 +62,7 @@ fn a_region_is_whole_only_while_one_span_covers_it() {
     let high = heap.split(middle, ALIGN);
     assert_eq!([low, middle, high].map(|id| heap.is_region(id)), [false; 3]);
     assert_eq!([low, middle, high].map(|id| heap.below(id)), [None, Some(low), Some(middle)]);
+    assert_eq!([low, middle, high].map(|id| heap.is_highest(id)), [false, false, true]);
     heap.join(low, middle);
     assert_eq!((heap.is_region(low), heap.below(high)), (false, Some(low)));
     heap.join(low, high);

@@ -1,5 +1,6 @@
 //! The leak check.
 
+use std::cell::Cell;
 use std::collections::HashMap;
 
 use graphpool::{Buffer, CaptureOptions, Claims, Outputs, PoolOptions, raw};
@@ -9,6 +10,15 @@ use crate::rig::*;
 #[inline(never)]
 fn make_workspace(rig: &Rig) -> (Buffer, u32) {
     std::hint::black_box((rig.buffer(3 * MIB), line!()))
+}
+
+/// An output that drops its buffer as soon as it has claimed it.
+struct Fleeting(Cell<Option<Buffer>>);
+
+impl Outputs for Fleeting {
+    fn claim(&self, claims: &mut Claims) {
+        self.0.take().claim(claims);
+    }
 }
 
 suite! {
@@ -172,11 +182,10 @@ suite! {
     fn a_claim_for_a_buffer_that_has_gone_is_a_stray(rig: &Rig) {
         let mut address = 0;
         let report = leak(rig.pool.capture(&rig.stream, |_| {
-            let (buffer, mut claims) = (rig.buffer(KIB), Claims::default());
+            let buffer = rig.buffer(KIB);
             address = buffer.address();
-            buffer.claim(&mut claims);
-            Ok(claims)
-        }));
+            Ok(Fleeting(Cell::new(Some(buffer))))
+        }).map(drop));
         assert_eq!(report.strays.iter().map(|stray| stray.address).collect::<Vec<_>>(), [address]);
     }
 
