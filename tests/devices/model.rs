@@ -385,13 +385,30 @@ suite! {
         rig.for_each_case(96, programs(), |rig, program| Model::run(rig, &program));
     }
 
-    /// With two streams in a scope, a free reads what is behind each user of the block.
+    /// Even asking what is behind the legacy stream would invalidate the capture.
     fn a_free_on_the_legacy_stream_spares_a_capture_of_a_blocking_one(rig: &Rig) {
         let (legacy, blocking) = (rig.device.legacy_stream(), rig.device.per_thread_stream());
-        let _scope = graphpool::raw::Scope::open(&rig.pool, |_| true).unwrap();
+        let _scope = graphpool::raw::Scope::open(&rig.alloc.private_pool(), |_| true).unwrap();
         let (block, _other) = (rig.alloc.allocate(KIB, &legacy).unwrap(), rig.buffer(KIB));
         blocking.begin_capture(graphpool::CaptureMode::ThreadLocal).unwrap();
         drop(block);
+        blocking.end_capture().unwrap();
+    }
+
+    /// The legacy stream must not be made to wait for the work of the earlier scope.
+    fn an_allocation_on_the_legacy_stream_spares_a_capture_of_a_blocking_one(rig: &Rig) {
+        let (legacy, blocking) = (rig.device.legacy_stream(), rig.device.per_thread_stream());
+        let pool = rig.alloc.private_pool();
+        let open = || graphpool::raw::Scope::open(&pool, |_| true).unwrap();
+        let earlier = open();
+        rig.stall(&rig.stream);
+        rig.scratch(KIB).unwrap();
+        drop(earlier);
+
+        let _scope = open();
+        blocking.begin_capture(graphpool::CaptureMode::ThreadLocal).unwrap();
+        // It may be refused, but the capture must survive.
+        drop(rig.alloc.allocate(KIB, &legacy));
         blocking.end_capture().unwrap();
     }
 }
