@@ -5,6 +5,7 @@
 #
 # cargo-fuzz and the corpora are kept under target/fuzz, so a run goes on from the last one. An input
 # that fails is saved in fuzz/artifacts; give it to the target's program to see the failure again.
+# Set EXPECT_UNRECORDED_USES to fuzz the C ABI in the mode that libtorch uses.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 seconds=${1:-10}

@@ -15,6 +15,11 @@ pub fn set_up() {
     assert!(is_host, "this target is for the host device: set CUDA_VISIBLE_DEVICES to nothing");
     // SAFETY: any thread can call both at any time.
     succeeds(unsafe { graphpool_set_context_source(Some(gather), Some(destroy)) });
+    // This cannot be undone, so an input that chose it would change all the later ones.
+    if std::env::var_os("EXPECT_UNRECORDED_USES").is_some() {
+        // SAFETY: it takes no pointer.
+        succeeds(unsafe { graphpool_expect_unrecorded_uses(0) });
+    }
 }
 
 pub fn make_stream(caller: &mut Caller) {
@@ -51,7 +56,7 @@ pub fn configure(caller: &mut Caller) {
     let (mut is_bad, mut allowed) = (device != 0, OK.to_vec());
     // SAFETY: `text` is null or a string, and any thread can call the two functions.
     let status = unsafe {
-        match caller.byte() % 8 {
+        match caller.byte() % 10 {
             0 => graphpool_trim(device),
             1 => graphpool_set_limit(device, first as u64),
             2 => graphpool_reset_peaks(device),
@@ -73,6 +78,8 @@ pub fn configure(caller: &mut Caller) {
                 is_bad = true;
                 graphpool_set_context_source((level > 0).then_some(gather), None)
             }
+            7 => graphpool_trim_released_pools(device),
+            8 if is_bad => graphpool_expect_unrecorded_uses(device),
             _ => {
                 assert_eq!(
                     graphpool_lookup(c"graphpool_free".as_ptr()),
