@@ -39,6 +39,8 @@ pub struct Caller<'a> {
     pub streams: Vec<(*mut graphpool_stream, Capturable)>,
     pub pools: Vec<(*mut graphpool_pool, PoolId)>,
     pub pools_made: PoolId,
+    /// The pools that have had a scope with a predicate. Their graphs do not keep their memory.
+    pub filtered: Vec<PoolId>,
     pub scopes: Vec<(*mut graphpool_scope, PoolId)>,
     pub checkpoints: Vec<(*mut graphpool_checkpoint, (PoolId, Vec<Block>))>,
     pub live: Vec<Block>,
@@ -59,6 +61,7 @@ impl<'a> Caller<'a> {
             streams: Vec::new(),
             pools: Vec::new(),
             pools_made: 0,
+            filtered: Vec::new(),
             scopes: Vec::new(),
             checkpoints: Vec::new(),
             live: Vec::new(),

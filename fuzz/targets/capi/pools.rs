@@ -26,8 +26,15 @@ pub fn create(caller: &mut Caller) {
 
 pub fn release(caller: &mut Caller) {
     let index = caller.index(caller.pools.len());
+    let (pool, id) = take(&mut caller.pools, index);
     // SAFETY: the handle is null, or alive and now forgotten.
-    succeeds(unsafe { graphpool_pool_release(take(&mut caller.pools, index).0) });
+    succeeds(unsafe { graphpool_pool_release(pool) });
+    if caller.filtered.contains(&id) {
+        let graphs = caller.graphs.iter_mut().map(|(_, blocks)| blocks);
+        for blocks in graphs.chain(&mut caller.capture) {
+            blocks.retain(|block| block.pool != Some(id));
+        }
+    }
 }
 
 /// What the caller says is live in a pool.

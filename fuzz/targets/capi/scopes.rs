@@ -34,6 +34,7 @@ pub fn filter(caller: &mut Caller) {
         let status = unsafe { graphpool_scope_filter(pool, accepts, data, Some(destroy), out) };
         judge(status, pool.is_null() || accepts.is_none() || out.is_null(), &allowed)
     });
+    caller.filtered.extend(made.map(|_| id));
     caller.scopes.extend(made.map(|scope| (scope, id)));
 }
 
