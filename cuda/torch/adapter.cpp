@@ -1,6 +1,7 @@
 // libtorch's CUDA allocator, on graphpool's C ABI. See docs/libtorch.md.
 //
-// The interface changes with each release of libtorch, so this is built against the one that is installed.
+// The interface changes with each release of libtorch, so this is built against the one that is
+// installed.
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
@@ -22,10 +23,12 @@ using c10::MempoolId_t;
 void profile(void *pointer, int sign) {
     int32_t device;
     size_t bytes;
-    if (!pointer || core.describe(address_of(pointer), &device, &bytes) != GRAPHPOOL_STATUS_OK) return;
+    if (!pointer || core.describe(address_of(pointer), &device, &bytes) != GRAPHPOOL_STATUS_OK)
+        return;
     auto now = Devices::counters(device);
     int64_t size = (bytes + 511) / 512 * 512;
-    c10::reportMemoryUsageToProfiler(pointer, sign * size, now.allocated_bytes - (sign < 0 ? size : 0),
+    c10::reportMemoryUsageToProfiler(pointer, sign * size,
+                                     now.allocated_bytes - (sign < 0 ? size : 0),
                                      now.reserved_bytes, c10::Device(c10::kCUDA, device));
 }
 
@@ -56,7 +59,8 @@ public:
 
     c10::DataPtr allocate(size_t bytes) override {
         auto device = c10::cuda::current_device();
-        return owner_of(allocate_on(device, c10::cuda::getCurrentCUDAStream(device), bytes), device);
+        return owner_of(allocate_on(device, c10::cuda::getCurrentCUDAStream(device), bytes),
+                        device);
     }
 
     void *raw_alloc(size_t bytes) override { return allocate(bytes).release_context(); }
@@ -72,16 +76,18 @@ public:
     void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
         if (!data.get() || data.get_deleter() != delete_block) return;
         if (stream.device() != data.device()) unsupported("recording a stream of another device");
-        check(core.record_stream(address_of(data.get_context()), devices_.stream(stream.device_index(), stream)));
+        check(core.record_stream(address_of(data.get_context()),
+                                 devices_.stream(stream.device_index(), stream)));
     }
 
     void copy_data(void *to, const void *from, size_t bytes) const override {
         C10_CUDA_CHECK(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToDevice));
     }
 
-    cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t bytes,
-                            cudaStream_t stream, bool) override {
-        if (to_device != from_device) return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
+    cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device,
+                            size_t bytes, cudaStream_t stream, bool) override {
+        if (to_device != from_device)
+            return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
         return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
     }
 
@@ -104,17 +110,22 @@ public:
     }
 
     double getMemoryFraction(DeviceIndex device) override { return devices_.fraction(device); }
-    void setMemoryFraction(double fraction, DeviceIndex device) override { devices_.set_fraction(device, fraction); }
+    void setMemoryFraction(double fraction, DeviceIndex device) override {
+        devices_.set_fraction(device, fraction);
+    }
 
     // cuDNN asks this for the size of workspace to try first.
     void cacheInfo(DeviceIndex device, size_t *largest) override {
         auto [cap, free] = devices_.cap_and_free(device);
         auto now = Devices::counters(device);
-        size_t used = now.allocated_bytes + now.pending_bytes, most = std::min(cap, now.reserved_bytes + free);
+        size_t used = now.allocated_bytes + now.pending_bytes,
+               most = std::min(cap, now.reserved_bytes + free);
         *largest = std::max(*largest, most - std::min(most, used));
     }
 
-    caching::DeviceStats getDeviceStats(DeviceIndex device) override { return devices_.stats(device); }
+    caching::DeviceStats getDeviceStats(DeviceIndex device) override {
+        return devices_.stats(device);
+    }
     void resetAccumulatedStats(DeviceIndex device) override { devices_.reset_accumulated(device); }
 
     void resetPeakStats(DeviceIndex device) override {
@@ -128,32 +139,43 @@ public:
 
     // Pools.
 
-    void createOrIncrefPool(DeviceIndex device, MempoolId_t id, std::shared_ptr<CUDAAllocator> source) override {
+    void createOrIncrefPool(DeviceIndex device, MempoolId_t id,
+                            std::shared_ptr<CUDAAllocator> source) override {
         if (source) unsupported("a MemPool with an allocator of its own");
         devices_.use(device);
         pools_.add_user({device, id});
     }
 
-    void beginAllocateToPool(DeviceIndex device, MempoolId_t id, std::function<bool(cudaStream_t)> filter) override {
+    void beginAllocateToPool(DeviceIndex device, MempoolId_t id,
+                             std::function<bool(cudaStream_t)> filter) override {
         devices_.use(device);
         pools_.begin_scope({device, id}, std::move(filter));
     }
 
-    void endAllocateToPool(DeviceIndex device, MempoolId_t id) override { pools_.end_scope({device, id}); }
-    void releasePool(DeviceIndex device, MempoolId_t id) override { pools_.remove_user({device, id}); }
-    int getPoolUseCount(DeviceIndex device, MempoolId_t id) override { return pools_.users({device, id}); }
+    void endAllocateToPool(DeviceIndex device, MempoolId_t id) override {
+        pools_.end_scope({device, id});
+    }
+    void releasePool(DeviceIndex device, MempoolId_t id) override {
+        pools_.remove_user({device, id});
+    }
+    int getPoolUseCount(DeviceIndex device, MempoolId_t id) override {
+        return pools_.users({device, id});
+    }
 
     // Graph trees.
 
-    bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id, const std::unordered_set<void *> &live) override {
+    bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id,
+                                  const std::unordered_set<void *> &live) override {
         std::vector<uint64_t> addresses(live.size());
         std::transform(live.begin(), live.end(), addresses.begin(), address_of);
-        auto status = core.pool_check_live(pools_.handle({device, id}).get(), addresses.data(), addresses.size());
+        auto status = core.pool_check_live(pools_.handle({device, id}).get(), addresses.data(),
+                                           addresses.size());
         if (status != GRAPHPOOL_STATUS_LEAK) check(status);
         return status == GRAPHPOOL_STATUS_OK;
     }
 
-    std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t id) override {
+    std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device,
+                                                                MempoolId_t id) override {
         auto checkpoint = std::make_shared<Checkpoint>();
         graphpool_checkpoint *handle;
         check(core.checkpoint_take(pools_.handle({device, id}).get(), &handle));
@@ -162,7 +184,8 @@ public:
         return checkpoint;
     }
 
-    caching::CheckpointDelta setCheckpointPoolState(DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
+    caching::CheckpointDelta setCheckpointPoolState(
+        DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
         auto *checkpoint = dynamic_cast<Checkpoint *>(state.get());
         TORCH_CHECK(checkpoint, "graphpool: the checkpoint is another allocator's");
         std::pair<DeviceIndex, caching::CheckpointDelta> result(device, caching::CheckpointDelta());
@@ -182,8 +205,9 @@ public:
     bool isHistoryEnabled() override { return history_.settings().enabled; }
     std::string getUserMetadata() override { return history_.settings().note; }
 
-    void recordHistory(bool enabled, caching::CreateContextFn gather, size_t events, caching::RecordContext when,
-                       bool clear, const std::vector<std::string> &skipped) override {
+    void recordHistory(bool enabled, caching::CreateContextFn gather, size_t events,
+                       caching::RecordContext when, bool clear,
+                       const std::vector<std::string> &skipped) override {
         History::Settings settings{enabled, gather, events, when, {}, getUserMetadata()};
         for (const auto &action : skipped) {
             settings.skipped.push_back(c10::CachingDeviceAllocator::parseTraceEntryAction(action));
@@ -227,12 +251,22 @@ public:
     }
 
     void setNoSplit(DeviceIndex, MempoolId_t) override { unsupported("a MemPool with no_split"); }
-    void pushCompileContext(std::string &) override { unsupported("compile contexts in the history"); }
-    void enablePeerAccess(DeviceIndex, DeviceIndex) override { unsupported("peer access between GPUs"); }
+    void pushCompileContext(std::string &) override {
+        unsupported("compile contexts in the history");
+    }
+    void enablePeerAccess(DeviceIndex, DeviceIndex) override {
+        unsupported("peer access between GPUs");
+    }
     void *getBaseAllocation(void *, size_t *) override { unsupported("getBaseAllocation"); }
-    caching::ShareableHandle shareIpcHandle(void *) override { unsupported("sharing tensors by IPC"); }
-    std::shared_ptr<void> getIpcDevPtr(std::string) override { unsupported("sharing tensors by IPC"); }
-    void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override { unsupported("allocator trace trackers"); }
+    caching::ShareableHandle shareIpcHandle(void *) override {
+        unsupported("sharing tensors by IPC");
+    }
+    std::shared_ptr<void> getIpcDevPtr(std::string) override {
+        unsupported("sharing tensors by IPC");
+    }
+    void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
+        unsupported("allocator trace trackers");
+    }
 
     std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override {
         unsupported("getExpandableSegmentSizes");
@@ -248,7 +282,8 @@ private:
             std::rethrow_exception(thrown);
         }
         // The one invalid argument that there can be is a size beyond any device.
-        if (status == GRAPHPOOL_STATUS_OUT_OF_MEMORY || status == GRAPHPOOL_STATUS_INVALID_ARGUMENT) {
+        if (status == GRAPHPOOL_STATUS_OUT_OF_MEMORY ||
+            status == GRAPHPOOL_STATUS_INVALID_ARGUMENT) {
             run_out(device, bytes);
         }
         check(status);
@@ -258,10 +293,12 @@ private:
 
     [[noreturn]] void run_out(DeviceIndex device, size_t bytes) {
         // Libraries know this error by its first words.
-        auto message = c10::str("CUDA out of memory. graphpool, on GPU ", int(device), ": ", core.last_error());
+        auto message = c10::str("CUDA out of memory. graphpool, on GPU ", int(device), ": ",
+                                core.last_error());
         auto [cap, free] = devices_.cap_and_free(device);
         auto now = Devices::counters(device);
-        c10::reportOutOfMemoryToProfiler(bytes, now.allocated_bytes, now.reserved_bytes, c10::Device(c10::kCUDA, device));
+        c10::reportOutOfMemoryToProfiler(bytes, now.allocated_bytes, now.reserved_bytes,
+                                         c10::Device(c10::kCUDA, device));
         std::unique_lock lock(observers_mutex_);
         auto observers = observers_;
         lock.unlock();
@@ -284,10 +321,12 @@ void install(decltype(&graphpool_lookup) lookup) {
     static std::mutex mutex;
     std::lock_guard lock(mutex);
     if (dynamic_cast<Adapter *>(caching::get())) {
-        TORCH_CHECK(Core::load(lookup).free == core.free, "another copy of graphpool is libtorch's allocator");
+        TORCH_CHECK(Core::load(lookup).free == core.free,
+                    "another copy of graphpool is libtorch's allocator");
         return;
     }
-    TORCH_CHECK(!caching::get()->initialized(), "libtorch has already used CUDA with its own allocator\n",
+    TORCH_CHECK(!caching::get()->initialized(),
+                "libtorch has already used CUDA with its own allocator\n",
                 "help: install graphpool before the first CUDA tensor or call");
     core = Core::load(lookup);
     History::supply_tracebacks();

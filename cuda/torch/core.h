@@ -11,11 +11,13 @@
 namespace graphpool {
 
 #define GRAPHPOOL_FUNCTIONS(X)                                                                     \
-    X(allocate) X(checkpoint_release) X(checkpoint_restore) X(checkpoint_take) X(describe)         \
-    X(expect_unrecorded_uses) X(free) X(get_stats) X(last_error) X(pool_check_live)                \
-    X(pool_create_with_id) X(pool_release) X(record_stream) X(reset_peaks) X(scope_abandon)        \
-    X(scope_filter) X(set_context_source) X(set_history) X(set_history_note) X(set_limit)          \
-    X(stream_wrap) X(trim) X(trim_released_pools) X(visit_snapshot)
+    X(allocate)                                                                                    \
+    X(checkpoint_release) X(checkpoint_restore) X(checkpoint_take) X(describe)                     \
+        X(expect_unrecorded_uses) X(free) X(get_stats) X(last_error) X(pool_check_live)            \
+            X(pool_create_with_id) X(pool_release) X(record_stream) X(reset_peaks)                 \
+                X(scope_abandon) X(scope_filter) X(set_context_source) X(set_history)              \
+                    X(set_history_note) X(set_limit) X(stream_wrap) X(trim) X(trim_released_pools) \
+                        X(visit_snapshot)
 
 struct Core {
 #define X(name) decltype(&graphpool_##name) name = nullptr;
@@ -24,9 +26,10 @@ struct Core {
 
     static Core load(decltype(&graphpool_lookup) lookup) {
         Core core;
-#define X(name)                                                                                 \
+#define X(name)                                                                                   \
     core.name = reinterpret_cast<decltype(name)>(const_cast<void *>(lookup("graphpool_" #name))); \
-    TORCH_CHECK(core.name, "this graphpool is older than the adapter: it has no graphpool_" #name);
+    TORCH_CHECK(core.name, "this graphpool is older than the adapter: it has no "                 \
+                           "graphpool_" #name);
         GRAPHPOOL_FUNCTIONS(X)
 #undef X
         return core;

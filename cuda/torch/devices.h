@@ -1,5 +1,5 @@
-// Each device's streams, limit and statistics. Asking graphpool about a device makes a context there, so
-// it is asked only about those that libtorch has used.
+// Each device's streams, limit and statistics. Asking graphpool about a device makes a context
+// there, so it is asked only about those that libtorch has used.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -21,7 +21,9 @@ public:
     // `set_up` is called for each device when it is first used.
     explicit Devices(std::function<void(c10::DeviceIndex)> set_up) : set_up_(std::move(set_up)) {}
 
-    void use(c10::DeviceIndex index) { with(index, [](Device &) {}); }
+    void use(c10::DeviceIndex index) {
+        with(index, [](Device &) {});
+    }
 
     std::vector<c10::DeviceIndex> used() {
         std::lock_guard lock(mutex_);
@@ -59,7 +61,8 @@ public:
         TORCH_CHECK_VALUE(0 <= fraction && fraction <= 1, "the memory fraction is ", fraction,
                           ", but must be from 0 to 1");
         with(index, [&](Device &device) {
-            check(core.set_limit(index, fraction < 1 ? uint64_t(fraction * device.total) : UINT64_MAX));
+            check(core.set_limit(index,
+                                 fraction < 1 ? uint64_t(fraction * device.total) : UINT64_MAX));
             device.fraction = fraction;
         });
     }
@@ -123,7 +126,8 @@ private:
     template <typename Action>
     void with(c10::DeviceIndex index, Action action) {
         if (!is_used(index)) {
-            // This also makes the context current, as libraries expect a first allocation to have done.
+            // This also makes the context current, as libraries expect a first allocation to have
+            // done.
             Device device;
             device.total = free_and_total(index).second;
             check(core.expect_unrecorded_uses(index));

@@ -5,9 +5,10 @@
 extern "C" {
 #endif
 
-// Given `graphpool_lookup`, makes that copy of graphpool libtorch's CUDA allocator. Returns null, or else why
-// not, in a string that lasts until this thread's next call.
-__attribute__((visibility("default"))) const char *graphpool_torch_install(const void *(*lookup)(const char *));
+// Given `graphpool_lookup`, makes that copy of graphpool libtorch's CUDA allocator. Returns null,
+// or else why not, in a string that lasts until this thread's next call.
+__attribute__((visibility("default"))) const char *graphpool_torch_install(
+    const void *(*lookup)(const char *));
 
 #ifdef __cplusplus
 }

@@ -28,22 +28,26 @@ public:
         std::vector<caching::TraceEntry::Action> skipped;
         std::string note;
 
-        bool gathers(caching::RecordContext least) const { return enabled && gather && when >= least; }
+        bool gathers(caching::RecordContext least) const {
+            return enabled && gather && when >= least;
+        }
     };
 
-    // Has graphpool keep a traceback wherever it keeps a stack. That includes each block of a private pool,
-    // so a leak there is reported with its traceback even while the history is off.
+    // Has graphpool keep a traceback wherever it keeps a stack. That includes each block of a
+    // private pool, so a leak there is reported with its traceback even while the history is off.
     static void supply_tracebacks() {
         auto gather = [](bool is_free) -> void * {
             try {
                 auto gather = (is_free ? gather_frees_ : gather_allocations_).load();
                 if (is_free && !gather) return nullptr;
-                return new Context(gather ? gather() : torch::CapturedTraceback::gather(true, true, false));
+                return new Context(gather ? gather()
+                                          : torch::CapturedTraceback::gather(true, true, false));
             } catch (...) {
                 return nullptr;
             }
         };
-        check(core.set_context_source(gather, [](void *context) { delete static_cast<Context *>(context); }));
+        check(core.set_context_source(
+            gather, [](void *context) { delete static_cast<Context *>(context); }));
     }
 
     Settings settings() {
@@ -55,7 +59,8 @@ public:
     void set(Settings settings) {
         std::lock_guard lock(mutex_);
         settings_ = std::move(settings);
-        gather_allocations_ = settings_.gathers(caching::RecordContext::STATE) ? settings_.gather : nullptr;
+        gather_allocations_ =
+            settings_.gathers(caching::RecordContext::STATE) ? settings_.gather : nullptr;
         gather_frees_ = settings_.gathers(caching::RecordContext::ALL) ? settings_.gather : nullptr;
     }
 
@@ -65,19 +70,23 @@ public:
         if (!now.enabled) return;
         // libtorch's default is no bound at all. An event with a traceback is charged up to 4 KiB.
         size_t bytes = std::clamp<size_t>(now.events, 1 << 14, 1 << 18) << 12;
-        auto level = now.gathers(caching::RecordContext::STATE) ? GRAPHPOOL_HISTORY_STACKS : GRAPHPOOL_HISTORY_EVENTS;
+        auto level = now.gathers(caching::RecordContext::STATE) ? GRAPHPOOL_HISTORY_STACKS
+                                                                : GRAPHPOOL_HISTORY_EVENTS;
         check(core.set_history(device, level, std::max<size_t>(now.events, 1), bytes));
         check(core.set_history_note(device, now.note.c_str()));
     }
 
     // These are the profiler's ranges, which graphpool knows nothing of.
-    void annotate(c10::DeviceIndex device, const std::vector<std::pair<std::string, std::string>> &fields) {
+    void annotate(c10::DeviceIndex device,
+                  const std::vector<std::pair<std::string, std::string>> &fields) {
         Annotation annotation(device, 0);
-        annotation.time_.t_ = std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
+        annotation.time_.t_ =
+            std::chrono::system_clock::now().time_since_epoch() / std::chrono::microseconds(1);
         annotation.metadata_.insert(fields.begin(), fields.end());
         std::lock_guard lock(mutex_);
         annotations_.push_back(std::move(annotation));
-        while (annotations_.size() > std::min<size_t>(settings_.events, 100'000)) annotations_.pop_front();
+        while (annotations_.size() > std::min<size_t>(settings_.events, 100'000))
+            annotations_.pop_front();
     }
 
     std::vector<Annotation> annotations() {
@@ -91,7 +100,8 @@ public:
     }
 
     // Adds `device` to a snapshot of `pool`, or of all pools for (0, 0).
-    void describe(c10::DeviceIndex device, c10::MempoolId_t pool, bool with_events, caching::SnapshotInfo &info) {
+    void describe(c10::DeviceIndex device, c10::MempoolId_t pool, bool with_events,
+                  caching::SnapshotInfo &info) {
         Reader reader{device, pool, settings(), info};
         check(core.visit_snapshot(device, Reader::segment, Reader::block,
                                   with_events ? Reader::event : nullptr, &reader));
@@ -111,7 +121,9 @@ private:
             return pool == c10::MempoolId_t(0, 0) || pool == c10::MempoolId_t(id[0], id[1]);
         }
 
-        static Context context(void *context) { return context ? *static_cast<Context *>(context) : nullptr; }
+        static Context context(void *context) {
+            return context ? *static_cast<Context *>(context) : nullptr;
+        }
 
         static void segment(void *data, const graphpool_segment *from) noexcept {
             auto &self = *static_cast<Reader *>(data);
@@ -145,7 +157,8 @@ private:
             auto &self = *static_cast<Reader *>(data);
             auto action = c10::CachingDeviceAllocator::parseTraceEntryAction(from->action);
             const auto &skipped = self.settings.skipped;
-            if (!self.wants(from->pool) || std::count(skipped.begin(), skipped.end(), action)) return;
+            if (!self.wants(from->pool) || std::count(skipped.begin(), skipped.end(), action))
+                return;
             bool has_stack = self.settings.gathers(caching::RecordContext::ALLOC);
             auto &to = self.info.device_traces[self.device].emplace_back(
                 action, self.device, from->address, from->size, pointer_to(from->stream),

@@ -35,7 +35,8 @@ public:
         released_.insert(key.first);
     }
 
-    // Whether a pool of `device` has lost its last user since this was last true, and no capture can be open.
+    // Whether a pool of `device` has lost its last user since this was last true, and no capture
+    // can be open.
     bool take_released(c10::DeviceIndex device) {
         std::lock_guard lock(mutex_);
         auto has_scope = [](const auto &entry) { return bool(entry.second.scope); };
@@ -67,7 +68,8 @@ public:
         add_user(key);
         auto pool = handle(key);
         graphpool_scope *scope;
-        auto status = core.scope_filter(pool.get(), accepts, new Filter(std::move(filter)), destroy, &scope);
+        auto status =
+            core.scope_filter(pool.get(), accepts, new Filter(std::move(filter)), destroy, &scope);
         if (status != GRAPHPOOL_STATUS_OK) remove_user(key);
         check(status);
         std::lock_guard lock(mutex_);
