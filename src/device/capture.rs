@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::backend::{CaptureId, CaptureStatus, RawExecutable, RawStream};
+use super::backend::{CaptureId, CaptureStatus, RawExecutable};
 use super::fence::Origin;
 use super::garbage::Garbage;
 use super::history::{History, Known};
@@ -136,7 +136,7 @@ impl Stream {
     }
 
     pub(crate) fn check_capturable(&self) -> Result<()> {
-        if self.raw() == RawStream::LEGACY {
+        if self.is_legacy() {
             return Err(Error::LegacyStreamCapture);
         }
         self.refuse_capture("begin a capture")

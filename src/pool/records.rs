@@ -109,12 +109,6 @@ impl Graphs {
         self.begun == 0
     }
 
-    pub(super) fn add_reader(&mut self, stream: &BoundStream) {
-        if !self.readers.contains(stream) {
-            self.readers.push(stream.clone());
-        }
-    }
-
     /// The records of dropped graphs, which wait for the pool's last replay.
     pub(super) fn dropped(&mut self) -> &mut Waitlist<Record> {
         for graph in self.ended.lock().drain(..) {

@@ -7,6 +7,7 @@ use ahash::AHashSet;
 use super::block::{Birth, Request, Slot};
 use super::free::disown;
 use super::lane::{Lane, LaneRef};
+use super::waitlist::add_bound_once;
 use super::{Pool, reclaim};
 use crate::device::Patience;
 use crate::{Error, Result};
@@ -144,8 +145,8 @@ impl Lane {
             let (birth, users) = (block.birth.take(), std::mem::take(&mut block.users));
             let graphs = self.graphs_mut();
             graphs.unclaimed -= usize::from(birth.as_ref().is_some_and(|birth| !birth.claimed));
-            let streams = users.iter().chain(birth.as_ref().map(|birth| &birth.stream));
-            streams.for_each(|stream| graphs.add_reader(stream));
+            let streams = users.into_iter().chain(birth.map(|birth| birth.stream));
+            streams.for_each(|stream| add_bound_once(&mut graphs.readers, stream));
         }
         for (saved, slot) in gone.iter().zip(slots) {
             let block = &mut self.blocks[slot];

@@ -6,7 +6,7 @@ use super::block::Slot;
 use super::guards;
 use super::lane::Lane;
 use super::routes::{Reason, Route};
-use super::waitlist::add_once;
+use super::waitlist::{add_bound_once, add_once};
 use crate::device::{CaptureStatus, DeviceResult, Stream, StreamKey};
 use crate::{Checks, Result};
 
@@ -116,8 +116,9 @@ impl Lane {
         }
         if self.scopes().is_some() {
             let (block, user) = (&mut self.blocks[slot], stream.bind().with_captured_work());
-            let is_own = block.birth.as_ref().is_some_and(|birth| birth.stream == user);
-            block.users.extend((!is_own && !block.users.contains(&user)).then_some(user));
+            if block.birth.as_ref().is_none_or(|birth| birth.stream != user) {
+                add_bound_once(&mut block.users, user);
+            }
             return;
         }
         // Only a replay or a warm-up can reuse a checked output's bytes, and those that begin later
@@ -170,9 +171,7 @@ impl Lane {
             Some(graphs) if block.checked || has_scopes => &mut graphs.readers,
             _ => &mut block.users,
         };
-        if !users.contains(&stream) {
-            users.push(stream);
-        }
+        add_bound_once(users, stream);
     }
 
     /// Keeps a block that is being freed until each open capture's audit has looked for it.

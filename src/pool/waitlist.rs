@@ -108,3 +108,10 @@ pub(super) fn add_once(streams: &mut Streams, stream: &crate::Stream) {
         streams.push(stream.bind());
     }
 }
+
+/// Like [`add_once`], for a stream that is bound already.
+pub(super) fn add_bound_once(streams: &mut Streams, stream: BoundStream) {
+    if !streams.contains(&stream) {
+        streams.push(stream);
+    }
+}
