@@ -4,6 +4,8 @@
 compile_error!("graphpool needs 64-bit Linux");
 
 // The layers, lowest first. Each uses only those before it, and `error`.
+mod sync;
+
 mod heap;
 
 mod plan;
@@ -47,6 +49,8 @@ pub use pool::{
     Allocator, Backing, Buffer, Checkpoint, Checks, FailedRequest, IpcHandle, Observer, OnSleep,
     Pool, PoolOptions, Stats, WeakBuffer, raw,
 };
+#[cfg(graphpool_shuttle)]
+pub use sync::scheduled::forget_thread_locals;
 
 /// Runs the examples in `docs/` as tests.
 #[cfg(doctest)]

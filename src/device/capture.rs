@@ -4,13 +4,12 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::backend::{CaptureId, CaptureStatus, RawExecutable};
 use super::fence::Origin;
 use super::garbage::Garbage;
 use super::history::{History, Known};
 use super::{Contents, Device, DeviceResult, Stream, Watch};
+use crate::sync::{Mutex, rank};
 use crate::{Error, Result};
 
 /// Which threads the driver forbids to make capture-unsafe calls while a capture lasts.
@@ -34,7 +33,7 @@ pub struct RawGraph {
     device: Device,
     raw: RawExecutable,
     /// The driver does not synchronise access to a graph.
-    launching: Mutex<()>,
+    launching: Mutex<rank::GraphLaunch, ()>,
     nodes: usize,
 }
 

@@ -2,11 +2,12 @@
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use super::backend::{CaptureStatus, RawEvent, RawStream};
 use super::{Device, DeviceResult, Stream, StreamKey, Watch};
+use crate::sync::atomic::{AtomicBool, Ordering};
+use crate::sync::{assert_no_lane_is_locked, per_thread};
 
 /// A point in a stream's work.
 pub(crate) struct Fence {
@@ -61,6 +62,9 @@ impl Fence {
 
     /// Whether the stream has passed this point.
     pub(crate) fn passed(&self, patience: Patience) -> DeviceResult<bool> {
+        if patience == Patience::Endless {
+            assert_no_lane_is_locked("waiting for a fence");
+        }
         if self.passed.load(Ordering::Acquire) {
             return Ok(true);
         }
@@ -97,7 +101,7 @@ impl Stream {
     ///
     /// No other thread may record the event while that capture might be ending, so each thread keeps its own.
     pub(super) fn join_capture_of(&self, other: &Stream) -> DeviceResult<()> {
-        thread_local!(static KEPT: Cell<Option<Fence>> = const { Cell::new(None) });
+        per_thread!(static KEPT: Cell<Option<Fence>> = const { Cell::new(None) });
         let device = self.device();
         let kept = KEPT.try_with(Cell::take).ok().flatten().filter(|kept| kept.device == *device);
         let is_recorded = kept.is_none();

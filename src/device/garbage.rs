@@ -3,6 +3,7 @@
 use super::backend::{RawExecutable, RawStream};
 use super::stream::Owner;
 use super::{Device, DeviceResult};
+use crate::sync::assert_no_lane_is_locked;
 
 pub(super) enum Garbage {
     Stream(RawStream, Owner),
@@ -27,6 +28,7 @@ impl Device {
     ///
     /// Says whether that included a user's value, which may have owned memory.
     pub(crate) fn sweep(&self) -> bool {
+        assert_no_lane_is_locked("running foreign destructors");
         let mut garbage = std::mem::take(&mut *self.0.garbage.lock());
         if garbage.is_empty() {
             return false;

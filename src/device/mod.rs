@@ -24,8 +24,6 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
-
 use backend::{Backend, Properties, RawEvent, Relaxed};
 pub(crate) use backend::{CaptureId, CaptureStatus, Transfer};
 pub(crate) use capture::OwnCapture;
@@ -44,6 +42,7 @@ pub use stream::Stream;
 pub(crate) use stream::{ForeignStream, StreamKey};
 
 use crate::Result;
+use crate::sync::{Mutex, RwLock, rank};
 
 /// A GPU's primary context, or a host device that behaves like one. Clones are the same device.
 #[derive(Clone)]
@@ -52,12 +51,12 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     backend: Box<dyn Backend>,
     properties: Properties,
-    garbage: Mutex<Vec<Garbage>>,
-    spare_events: Mutex<Vec<RawEvent>>,
-    spare_logs: Mutex<Vec<u64>>,
+    garbage: Mutex<rank::Leaf, Vec<Garbage>>,
+    spare_events: Mutex<rank::Leaf, Vec<RawEvent>>,
+    spare_logs: Mutex<rank::Leaf, Vec<u64>>,
     /// The captures that we began, by stream.
     /// Held for writing while a capture begins, so that no fence is recorded at that moment.
-    origins: RwLock<BTreeMap<StreamKey, fence::Origin>>,
+    origins: RwLock<rank::CaptureOrigins, BTreeMap<StreamKey, fence::Origin>>,
 }
 
 impl Device {
@@ -91,7 +90,7 @@ impl Device {
     }
 
     fn open_cuda(ordinal: usize) -> DeviceResult<Self> {
-        static GPUS: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+        static GPUS: Mutex<rank::Leaf, BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
         let mut gpus = GPUS.lock();
         if let Some(device) = gpus.get(&ordinal) {
             return Ok(device.clone());

@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::backend::{CaptureStatus, RawStream, Transfer};
 use super::garbage::Garbage;
 use super::{Device, DeviceResult};
+use crate::sync::atomic::{AtomicU64, Ordering};
+use crate::sync::{assert_no_lane_is_locked, per_thread};
 use crate::{Error, Result};
 
 /// A queue of device work. Clones are the same stream.
@@ -47,7 +48,7 @@ impl StreamKey {
     #[inline]
     pub(crate) fn of_this_thread() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(1 << 63);
-        thread_local!(static KEY: Cell<u64> = const { Cell::new(0) });
+        per_thread!(static KEY: Cell<u64> = const { Cell::new(0) });
         if KEY.get() == 0 {
             KEY.set(NEXT.fetch_add(1, Ordering::Relaxed));
         }
@@ -127,6 +128,7 @@ impl Stream {
 
     /// Like [`synchronize`](Self::synchronize), for a stream that is known not to be capturing.
     pub(crate) fn finish(&self) -> DeviceResult<()> {
+        assert_no_lane_is_locked("waiting for a stream");
         self.device().relaxed(|backend| backend.synchronize_stream(self.raw()))
     }
 
@@ -225,10 +227,12 @@ impl Stream {
     }
 
     pub(crate) fn upload(&self, to: u64, from: &[u8]) -> DeviceResult<()> {
+        assert_no_lane_is_locked("waiting for an upload");
         self.device().relaxed(|backend| backend.upload(self.raw(), to, from))
     }
 
     pub(crate) fn download(&self, to: &mut [u8], from: u64) -> DeviceResult<()> {
+        assert_no_lane_is_locked("waiting for a download");
         self.device().relaxed(|backend| backend.download(self.raw(), to, from))
     }
 }

@@ -37,7 +37,7 @@ impl Allocator {
             let Some(pause) = grace.next() else {
                 return Err(Error::Retained(Box::new(self.retained_since(&start))));
             };
-            std::thread::sleep(pause);
+            crate::sync::thread::sleep(pause);
         }
         Ok(value)
     }

@@ -7,8 +7,10 @@
 
 use std::cell::Cell;
 use std::sync::LazyLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Instant, SystemTime};
+
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use crate::sync::per_thread;
 
 /// How many later events may take their time from one reading.
 const REUSES: u8 = 7;
@@ -37,7 +39,7 @@ struct Hand {
     until_bid: Cell<u8>,
 }
 
-thread_local! {
+per_thread! {
     static HAND: Hand =
         const { Hand { time: Cell::new(0), reuses: Cell::new(0), until_bid: Cell::new(0) } };
 }

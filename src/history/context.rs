@@ -6,7 +6,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use crate::sync::{Mutex, assert_no_lane_is_locked, per_thread, rank};
 
 /// What the history charges for one, since it cannot know.
 pub(super) const CONTEXT_BYTES: usize = 1 << 10;
@@ -19,9 +19,9 @@ type Source = Box<dyn Fn(bool) -> Option<Value> + Send + Sync>;
 static SOURCE: OnceLock<Source> = OnceLock::new();
 
 /// The values that nothing refers to. A last clone may go under a lock, where no foreign destructor can run.
-static ENDED: Mutex<Vec<Value>> = Mutex::new(Vec::new());
+static ENDED: Mutex<rank::Leaf, Vec<Value>> = Mutex::new(Vec::new());
 
-thread_local!(static CURRENT: RefCell<Option<Context>> = const { RefCell::new(None) });
+per_thread!(static CURRENT: RefCell<Option<Context>> = const { RefCell::new(None) });
 
 #[derive(Clone)]
 pub(crate) struct Context(Arc<Deferred>);
@@ -39,6 +39,7 @@ impl Context {
 
     /// Makes the context of this call, if there is a source. Hold no lock.
     pub(crate) fn gather(is_free: bool) -> Option<Gathered> {
+        assert_no_lane_is_locked("asking a framework for its context");
         let context = SOURCE.get()?(is_free).map(|value| Self(Arc::new(Deferred(Some(value)))));
         CURRENT.try_with(|current| Gathered(current.replace(context))).ok()
     }
@@ -55,6 +56,7 @@ impl Context {
 
     /// Drops the values that nothing refers to. Hold no lock.
     pub(crate) fn sweep() {
+        assert_no_lane_is_locked("running foreign destructors");
         let ended = std::mem::take(&mut *ENDED.lock());
         drop(ended);
     }

@@ -1,9 +1,9 @@
 //! Stacks that are kept once, and paid for out of a budget until their last user has gone.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 
 use super::context::{CONTEXT_BYTES, Context};
+use crate::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What the host's allocator takes for an [`Entry`] and its counts.
 const ENTRY_BYTES: usize = size_of::<Entry>() + 16 + HEADER_BYTES;

@@ -1,9 +1,6 @@
 //! What all the tapes of one allocator share.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-
-use parking_lot::Mutex;
 
 use super::clock::Clock;
 use super::intern::Budget;
@@ -11,15 +8,17 @@ use super::notes::Notes;
 use super::ring::Ring;
 use super::{HistoryOptions, Level, Phase};
 use crate::snapshot::Missing;
+use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use crate::sync::{Mutex, rank};
 
 /// None of its locks is held while another lock is taken.
 #[derive(Default)]
 pub(crate) struct History {
     pub(super) clock: Clock,
-    pub(super) ring: Mutex<Ring>,
+    pub(super) ring: Mutex<rank::History, Ring>,
     pub(super) budget: Arc<Budget>,
-    pub(super) notes: Mutex<Notes>,
-    control: Mutex<Control>,
+    pub(super) notes: Mutex<rank::History, Notes>,
+    control: Mutex<rank::History, Control>,
     /// What `control` says, for threads that must not meet at its lock.
     takes_stacks: AtomicBool,
 }

@@ -22,6 +22,7 @@ pub(super) struct Call<F = Frame> {
 
 impl Symbols {
     pub(super) fn of_process() -> Self {
+        crate::sync::assert_no_lane_is_locked("looking up symbols");
         Self(objects::modules())
     }
 

@@ -7,11 +7,11 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUcontext};
-use parking_lot::{Mutex, RwLock};
 
 use super::{Cuda, Library, memory};
 use crate::device::DeviceResult;
 use crate::device::backend::{Properties, RawStream};
+use crate::sync::{Mutex, RwLock};
 
 /// Keeps a context current, and then gives the thread back the one it had.
 pub(super) struct Entered {

@@ -1,11 +1,11 @@
 //! The driver's virtual memory management.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
 
 use crate::device::{DeviceResult, PAGE, Residence};
+use crate::sync::atomic::{AtomicU64, Ordering};
 
 /// Where we ask for addresses. The driver's own choice can be as low as 2³³, and the audit would take
 /// a kernel's pair of small integers for one of those.

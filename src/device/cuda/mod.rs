@@ -28,7 +28,6 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUresult, CUstream};
-use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
 
 use super::backend::*;
@@ -36,6 +35,7 @@ use super::history::{History, Known};
 use super::{
     CaptureMode, Check, Contents, DeviceError, DeviceErrorKind, DeviceResult, HostKernel, Residence,
 };
+use crate::sync::{Mutex, RwLock, rank};
 use library::{Library, check};
 
 const THREADS_PER_BLOCK: u32 = 256;
@@ -45,10 +45,10 @@ pub(super) struct Cuda {
     library: &'static Library,
     device: sys::CUdevice,
     context: u64,
-    probes: Mutex<Vec<capture::Probe>>,
+    probes: Mutex<rank::Probes, Vec<capture::Probe>>,
     /// Written as a capture begins or ends. The driver crashes if at that moment another thread asks for the
     /// capture's id, records on one of its streams, or records one of its events anew. It comes after `probes`.
-    turning: RwLock<()>,
+    turning: RwLock<rank::CaptureTransition, ()>,
     copy_kernels: OnceLock<Option<[RawKernel; 2]>>,
     check_kernel: OnceLock<RawKernel>,
 }

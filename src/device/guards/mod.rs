@@ -4,12 +4,12 @@
 mod bindings;
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use bindings::*;
 pub(super) use bindings::{gp_check, gp_log};
 
 use super::{Device, DeviceResult, Stream};
+use crate::sync::atomic::{AtomicU64, Ordering};
 
 /// The words of a [`gp_log`].
 pub(super) type LogWords = [AtomicU64; size_of::<gp_log>() / size_of::<u64>()];

@@ -2,10 +2,8 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::thread::{self, ThreadId};
 
 use ahash::AHashSet;
-use parking_lot::Mutex;
 
 use super::refuse;
 use super::work::Work;
@@ -14,8 +12,10 @@ use crate::device::history::{History, Known, Node, Nodes};
 use crate::device::{
     CaptureMode, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, StreamKey,
 };
+use crate::sync::thread::{self, ThreadId};
+use crate::sync::{Mutex, per_thread, rank};
 
-thread_local! {
+per_thread! {
     /// Whose captures forbid this thread to make unsafe calls.
     pub(super) static THREAD_MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode::Global) };
 }
@@ -24,7 +24,7 @@ thread_local! {
 pub(super) struct Graph {
     /// Each node with its dependencies. A [`Node`] is an index into this.
     pub nodes: Vec<(Work, Nodes)>,
-    retained: Mutex<Vec<Box<dyn Send>>>,
+    retained: Mutex<rank::Leaf, Vec<Box<dyn Send>>>,
 }
 
 impl Graph {

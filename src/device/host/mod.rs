@@ -14,7 +14,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ahash::AHashMap;
-use parking_lot::{Mutex, MutexGuard};
 
 use super::backend::*;
 use super::guards::LogWords;
@@ -23,6 +22,7 @@ use super::{
     CaptureMode, Check, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel,
     Residence, StreamKey,
 };
+use crate::sync::{Mutex, MutexGuard, rank};
 use capture::{Captured, Captures, Graph};
 pub use control::{HostControl, HostOptions};
 pub use memory::HostMemory;
@@ -30,7 +30,7 @@ use memory::Memory;
 use queues::{Point, Queues};
 use work::Work;
 
-pub(super) struct Host(Mutex<State>);
+pub(super) struct Host(Mutex<rank::HostDevice, State>);
 
 struct State {
     memory: Memory,
@@ -89,7 +89,7 @@ impl Host {
     }
 
     /// Counts a call, and fails it if a test has asked for that.
-    fn call(&self, call: &'static str) -> DeviceResult<MutexGuard<'_, State>> {
+    fn call(&self, call: &'static str) -> DeviceResult<MutexGuard<'_, rank::HostDevice, State>> {
         let mut state = self.0.lock();
         let (first, failing) = state.failing;
         state.calls += 1;
@@ -100,7 +100,10 @@ impl Host {
     }
 
     /// A call that captures forbid, unless the thread is in relaxed mode.
-    fn unsafe_call(&self, call: &'static str) -> DeviceResult<MutexGuard<'_, State>> {
+    fn unsafe_call(
+        &self,
+        call: &'static str,
+    ) -> DeviceResult<MutexGuard<'_, rank::HostDevice, State>> {
         let mut state = self.call(call)?;
         state.captures.forbid_unless_relaxed(call)?;
         Ok(state)
@@ -125,7 +128,11 @@ impl Host {
     }
 
     /// A call that returns once `stream` is idle.
-    fn drain(&self, call: &'static str, stream: RawStream) -> DeviceResult<MutexGuard<'_, State>> {
+    fn drain(
+        &self,
+        call: &'static str,
+        stream: RawStream,
+    ) -> DeviceResult<MutexGuard<'_, rank::HostDevice, State>> {
         let (mut state, stream) = (self.unsafe_call(call)?, StreamKey::of(stream));
         state.captures.forbid(call, stream)?;
         let end = state.queues.end(stream);

@@ -3,14 +3,13 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{fs, io};
-
-use parking_lot::Mutex;
 
 use super::{Observer, ProfileError, Settings, keys};
 use crate::Allocator;
 use crate::snapshot::{Format, Snapshot};
+use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::{Mutex, rank};
 
 pub(super) struct Dumps {
     settings: Settings,
@@ -18,9 +17,9 @@ pub(super) struct Dumps {
     /// How many steps have finished.
     step: AtomicU64,
     /// Oldest first, and empty if there is no cap. Locked throughout a dump.
-    written: Mutex<Vec<Written>>,
+    written: Mutex<rank::Dumps, Vec<Written>>,
     /// The outcome of the latest dump on out-of-memory.
-    pub exit: Mutex<Option<Result<PathBuf, ProfileError>>>,
+    pub exit: Mutex<rank::Leaf, Option<Result<PathBuf, ProfileError>>>,
 }
 
 /// A file that we wrote, and so may delete.
@@ -50,7 +49,7 @@ impl Identity {
 }
 
 /// The names that the profilers of this process write under.
-static CLAIMS: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+static CLAIMS: Mutex<rank::Leaf, Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Keeps other profilers from one folder and rank until it is dropped.
 pub(super) struct Claim(PathBuf);

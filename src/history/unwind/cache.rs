@@ -1,10 +1,9 @@
 //! The rules found so far, in a fixed table that takes no lock.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-
 use super::rule::Rule;
 use super::{CACHE_BYTES, objects};
+use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 const WAYS: usize = 8;
 const SETS: usize = CACHE_BYTES / size_of::<Set>();

@@ -30,6 +30,7 @@ pub(crate) type Addresses = smallvec::SmallVec<[usize; MAX_DEPTH]>;
 /// Puts the caller's stack into the empty `addresses`.
 #[inline]
 pub(crate) fn unwind(addresses: &mut Addresses) {
+    crate::sync::assert_no_lane_is_locked("taking a stack");
     #[cfg(target_arch = "x86_64")]
     if walk::walk(addresses).is_some() {
         return;

@@ -6,6 +6,7 @@ use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::Error;
+use crate::sync::per_thread;
 
 /// What a call returns. Later releases may add codes, so take any unknown one for a failure.
 #[repr(C)]
@@ -79,7 +80,7 @@ impl From<Error> for Failure {
     }
 }
 
-thread_local!(static MESSAGE: RefCell<CString> = RefCell::default());
+per_thread!(static MESSAGE: RefCell<CString> = RefCell::default());
 
 /// The body of every exported function.
 #[inline]

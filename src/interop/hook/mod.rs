@@ -20,11 +20,12 @@ use std::sync::OnceLock;
 
 use cudarc::driver::CudaContext;
 
+use crate::sync::per_thread;
 use crate::{Allocator, Error, Result, raw};
 
 const VARIABLE: &str = "GRAPHPOOL_HOOK";
 
-thread_local! {
+per_thread! {
     static LAST_ERROR: Cell<Option<Error>> = const { Cell::new(None) };
 }
 

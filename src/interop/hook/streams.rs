@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUstream};
-use parking_lot::RwLock;
 
+use crate::sync::{RwLock, rank};
 use crate::{Allocator, Device, Result, Stream};
 
 pub(super) struct Binding {
@@ -15,7 +15,8 @@ pub(super) struct Binding {
 }
 
 /// By handle, and for a default stream by context too.
-static BINDINGS: RwLock<BTreeMap<(u64, u64), Arc<Binding>>> = RwLock::new(BTreeMap::new());
+static BINDINGS: RwLock<rank::Leaf, BTreeMap<(u64, u64), Arc<Binding>>> =
+    RwLock::new(BTreeMap::new());
 
 /// The default streams' handles are 0, 1 and 2.
 fn is_default(stream: CUstream) -> bool {

@@ -2,7 +2,7 @@
 //!
 //! Unlike shuttle's own they keep their layout, which the guards' log shares with C.
 
-pub use ::std::sync::atomic::Ordering;
+pub(crate) use std::sync::atomic::Ordering;
 
 /// In shuttle, a sleep is a point at which any thread may run.
 fn switch() {
@@ -13,24 +13,24 @@ macro_rules! atomic {
     ($name:ident($value:ty): $($update:ident),*) => {
         #[derive(Debug, Default)]
         #[repr(transparent)]
-        pub struct $name(::std::sync::atomic::$name);
+        pub(crate) struct $name(std::sync::atomic::$name);
 
         impl $name {
-            pub const fn new(value: $value) -> Self {
-                Self(::std::sync::atomic::$name::new(value))
+            pub(crate) const fn new(value: $value) -> Self {
+                Self(std::sync::atomic::$name::new(value))
             }
 
-            pub fn load(&self, order: Ordering) -> $value {
+            pub(crate) fn load(&self, order: Ordering) -> $value {
                 switch();
                 self.0.load(order)
             }
 
-            pub fn store(&self, value: $value, order: Ordering) {
+            pub(crate) fn store(&self, value: $value, order: Ordering) {
                 switch();
                 self.0.store(value, order);
             }
 
-            pub fn compare_exchange(
+            pub(crate) fn compare_exchange(
                 &self,
                 current: $value,
                 new: $value,
@@ -41,7 +41,7 @@ macro_rules! atomic {
                 self.0.compare_exchange(current, new, success, failure)
             }
 
-            pub fn fetch_update(
+            pub(crate) fn fetch_update(
                 &self,
                 set: Ordering,
                 fetch: Ordering,
@@ -51,7 +51,7 @@ macro_rules! atomic {
                 self.0.fetch_update(set, fetch, change)
             }
 
-            $(pub fn $update(&self, value: $value, order: Ordering) -> $value {
+            $(pub(crate) fn $update(&self, value: $value, order: Ordering) -> $value {
                 switch();
                 self.0.$update(value, order)
             })*

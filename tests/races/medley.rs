@@ -80,8 +80,8 @@ const OPERATIONS: &[(&str, Operation)] = &[
         })
     }),
     ("open a scope", |stage, own| {
-        let (pool, thread) = (stage.rig.alloc.private_pool(), std::thread::current().id());
-        let scope = raw::Scope::open(&pool, move |_| std::thread::current().id() == thread)?;
+        let (pool, thread) = (stage.rig.alloc.private_pool(), shuttle::thread::current().id());
+        let scope = raw::Scope::open(&pool, move |_| shuttle::thread::current().id() == thread)?;
         let output = stage.relay(own)?;
         drop((scope, pool));
         expect(&output, own, WEIGHT)
@@ -124,7 +124,7 @@ fn any_three_operations_at_once() {
         let stage = std::sync::Arc::new(Stage { rig, pool, graph, weights, result });
         let threads = chosen.map(|(_, operation)| {
             let (stage, own) = (stage.clone(), stage.rig.alloc.device().new_stream().unwrap());
-            std::thread::spawn(move || operation(&stage, &own))
+            shuttle::thread::spawn(move || operation(&stage, &own))
         });
         let mut outcome = "all ran";
         for error in threads.into_iter().filter_map(|thread| thread.join().unwrap().err()) {

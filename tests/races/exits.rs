@@ -1,9 +1,9 @@
 //! Drops in the destructors of thread-locals. Whichever comes last has to give the memory back.
 
+use shuttle::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::any::Any;
 use std::cell::Cell;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::rig::*;
 
@@ -17,8 +17,8 @@ impl Drop for AtExit {
 }
 
 fn at_exit(body: impl FnOnce() + 'static) {
-    thread_local!(static LAST_WORDS: Cell<Option<AtExit>> = const { Cell::new(None) });
-    LAST_WORDS.set(Some(AtExit(Some(Box::new(body)))));
+    shuttle::thread_local!(static LAST_WORDS: Cell<Option<AtExit>> = Cell::new(None));
+    LAST_WORDS.with(|last| last.set(Some(AtExit(Some(Box::new(body))))));
 }
 
 #[test]
@@ -39,7 +39,7 @@ fn the_last_handles_go_as_their_threads_exit() {
         ];
         let threads = owners.map(|(owner, is_block)| {
             let last = block_was_last.clone();
-            std::thread::spawn(move || {
+            shuttle::thread::spawn(move || {
                 at_exit(move || {
                     last.store(is_block, Relaxed);
                     drop(owner);

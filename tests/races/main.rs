@@ -1,9 +1,11 @@
 //! Races in the allocator, on the host device, with every lock and atomic a point where threads can switch.
 //!
-//! Here too `std` is the scheduled one.
+//! `scripts/check-races.sh` builds and runs this.
+#![cfg(graphpool_shuttle)]
 
 mod captures;
 mod exits;
+mod explore;
 mod handles;
 mod medley;
 mod replays;

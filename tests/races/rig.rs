@@ -19,7 +19,7 @@ pub struct Rig {
 /// Explores `body`, which says how its race came out. Each of `outcomes` must happen, or the schedules have
 /// missed the race. Once the rig has gone, the device must have all its memory back with no further call.
 pub fn race(outcomes: &[&str], body: fn(Rig, u64) -> &'static str) {
-    let seen = std::explore(move |number| {
+    let seen = crate::explore::explore(move |number| {
         let device = Device::host(HostOptions::default().capacity(1 << 30).seed(number));
         let alloc = Allocator::new(&device);
         alloc.set_checks(Checks::Audit);
@@ -44,9 +44,9 @@ impl Rig {
     pub fn spawn<T: Send + 'static>(
         &self,
         body: impl FnOnce(&Rig) -> T + Send + 'static,
-    ) -> std::thread::JoinHandle<T> {
+    ) -> shuttle::thread::JoinHandle<T> {
         let rig = self.clone();
-        std::thread::spawn(move || body(&rig))
+        shuttle::thread::spawn(move || body(&rig))
     }
 
     pub fn filled(&self, stream: &Stream, tag: u8) -> Buffer {

@@ -1,7 +1,7 @@
 //! Running a test under many schedules.
 
-use ::std::collections::BTreeMap;
-use ::std::sync::{Arc, Mutex};
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use shuttle::scheduler::{PctScheduler, RandomScheduler, Scheduler};
 use shuttle::{Config, Runner};
@@ -18,7 +18,7 @@ pub fn explore(body: impl Fn(u64) -> &'static str + Send + Sync + 'static) -> Ou
     let _turn = TURN.lock().expect("an earlier test has failed, and may have left locks held");
 
     let setting = |name, default| {
-        ::std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
+        std::env::var(name).map_or(default, |value| value.parse().expect("a number"))
     };
     let (seed, each) = (setting("RACE_SEED", 1), setting("RACE_SCHEDULES", 600) as usize / 3);
     let schedulers: [Box<dyn Scheduler + Send>; 3] = [
@@ -31,7 +31,7 @@ pub fn explore(body: impl Fn(u64) -> &'static str + Send + Sync + 'static) -> Ou
         let (body, outcomes, mut config) = (body.clone(), outcomes.clone(), Config::new());
         config.stack_size = 1 << 20;
         Runner::new(scheduler, config).run(move || {
-            crate::local::forget_all();
+            graphpool::forget_thread_locals();
             let number = outcomes.lock().unwrap().values().sum();
             let outcome = body(number);
             *outcomes.lock().unwrap().entry(outcome).or_default() += 1;

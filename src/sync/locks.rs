@@ -1,0 +1,141 @@
+//! Locks that have a [`Rank`] in their type.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+
+use super::rank::{Held, Rank};
+use super::unranked;
+
+pub(crate) struct Mutex<R, T>(unranked::Mutex<T>, PhantomData<R>);
+
+pub(crate) struct RwLock<R, T>(unranked::RwLock<T>, PhantomData<R>);
+
+/// Any lock's guard, which also keeps the lock's rank noted as held.
+pub(crate) struct Guard<R: Rank, G> {
+    unranked: G,
+    held: Held<R>,
+}
+
+pub(crate) type MutexGuard<'a, R, T> = Guard<R, unranked::MutexGuard<'a, T>>;
+pub(crate) type MappedMutexGuard<'a, R, T> = Guard<R, unranked::MappedMutexGuard<'a, T>>;
+pub(crate) type ReadGuard<'a, R, T> = Guard<R, unranked::RwLockReadGuard<'a, T>>;
+pub(crate) type WriteGuard<'a, R, T> = Guard<R, unranked::RwLockWriteGuard<'a, T>>;
+
+impl<R: Rank, T> Mutex<R, T> {
+    pub(crate) const fn new(value: T) -> Self {
+        Self(unranked::Mutex::new(value), PhantomData)
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, R, T> {
+        let held = Held::new();
+        Guard { unranked: self.0.lock(), held }
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut()
+    }
+
+    pub(crate) fn into_inner(self) -> T {
+        self.0.into_inner()
+    }
+}
+
+impl<R: Rank, T> RwLock<R, T> {
+    pub(crate) const fn new(value: T) -> Self {
+        Self(unranked::RwLock::new(value), PhantomData)
+    }
+
+    #[inline]
+    pub(crate) fn read(&self) -> ReadGuard<'_, R, T> {
+        let held = Held::new();
+        Guard { unranked: self.0.read(), held }
+    }
+
+    pub(crate) fn write(&self) -> WriteGuard<'_, R, T> {
+        let held = Held::new();
+        Guard { unranked: self.0.write(), held }
+    }
+}
+
+impl<'a, R: Rank, T> MutexGuard<'a, R, T> {
+    /// Narrows the guard to a part of the value, or unlocks if there is no such part.
+    #[inline(always)]
+    pub(crate) fn narrow<U>(
+        self,
+        part: impl FnOnce(&mut T) -> Option<&mut U>,
+    ) -> Option<MappedMutexGuard<'a, R, U>> {
+        let unranked = unranked::MutexGuard::try_map(self.unranked, part).ok()?;
+        Some(Guard { unranked, held: self.held })
+    }
+}
+
+impl<R: Rank, T: Default> Default for Mutex<R, T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<R: Rank, T: Default> Default for RwLock<R, T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<R: Rank, G: Deref> Deref for Guard<R, G> {
+    type Target = G::Target;
+
+    #[inline(always)]
+    fn deref(&self) -> &G::Target {
+        &self.unranked
+    }
+}
+
+impl<R: Rank, G: DerefMut> DerefMut for Guard<R, G> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut G::Target {
+        &mut self.unranked
+    }
+}
+
+#[cfg(all(test, debug_assertions))]
+mod tests {
+    use super::*;
+    use crate::sync::{assert_no_lane_is_locked, rank};
+
+    #[test]
+    fn locks_can_be_taken_in_order_and_released_in_any() {
+        let growth = Mutex::<rank::Growth, ()>::default();
+        let lane = Mutex::<rank::Lane, ()>::default();
+        let first = growth.lock();
+        let second = lane.lock();
+        drop(first);
+        drop(second);
+        drop(growth.lock());
+        assert_no_lane_is_locked("testing");
+    }
+
+    #[test]
+    #[should_panic = "a lock of rank Growth was taken while one of rank ReplayOrder was held"]
+    fn the_wrong_order_panics_with_no_second_thread() {
+        let order = Mutex::<rank::ReplayOrder, ()>::default();
+        let _order = order.lock();
+        Mutex::<rank::Growth, ()>::default().lock();
+    }
+
+    #[test]
+    #[should_panic = "a lock of rank Routes was taken while one of rank Routes was held"]
+    fn reading_twice_panics_because_a_writer_could_come_between() {
+        let routes = RwLock::<rank::Routes, ()>::default();
+        let _first = routes.read();
+        routes.read();
+    }
+
+    #[test]
+    #[should_panic = "a lane is locked while waiting"]
+    fn a_narrowed_guard_still_counts() {
+        let lane = Mutex::<rank::Lane, _>::new(Some(1));
+        let _narrowed = lane.lock().narrow(Option::as_mut);
+        assert_no_lane_is_locked("waiting");
+    }
+}
