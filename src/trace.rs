@@ -10,8 +10,6 @@
 //! Each field is a decimal number, and `#` starts a comment. Line endings, a byte-order mark,
 //! blank lines, the kind and amount of white space, and letter case make no difference.
 
-use std::borrow::Cow;
-
 use ahash::AHashMap;
 
 use crate::heap::MAX_LEN;
@@ -73,7 +71,9 @@ impl Trace {
     /// Reads a trace from UTF-8, or from UTF-16 with a byte-order mark.
     pub fn parse(bytes: &[u8]) -> Result<Self, TraceError> {
         let mut reader = Reader::default();
-        let text = decode(bytes);
+        // A byte-order mark overrides UTF-8. Bytes that are not text become U+FFFD, which is
+        // harmless in a comment and an error elsewhere.
+        let (text, ..) = encoding_rs::UTF_8.decode(bytes);
         let lines = text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r'));
         for (line, text) in (1..).zip(lines) {
             reader.read(line, text).map_err(|cause| TraceError { line, cause })?;
@@ -82,20 +82,6 @@ impl Trace {
             Some(line) => Err(TraceError { line, cause: "this capture has no `end`".to_owned() }),
             None => Ok(reader.trace),
         }
-    }
-}
-
-/// Bytes that are not text become U+FFFD, which is harmless in a comment and an error elsewhere.
-fn decode(bytes: &[u8]) -> Cow<'_, str> {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (units, odd) = bytes.as_chunks();
-        let units = units.iter().copied().map(unit).chain(odd.iter().map(|_| 0xFFFD));
-        String::from_utf16_lossy(&units.collect::<Vec<_>>()).into()
-    };
-    match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes),
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes),
     }
 }
 

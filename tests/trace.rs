@@ -34,6 +34,7 @@ fn the_way_a_file_was_saved_changes_nothing() {
         PLAIN.to_uppercase().into_bytes(),
         PLAIN.trim_end().into(),
         format!("\u{FEFF}{PLAIN}").into_bytes(),
+        format!("\u{FEFF}# first file\n\u{FEFF}{PLAIN}").into_bytes(),
         [b"# caf\xE9\n", PLAIN.as_bytes()].concat(),
         utf16(u16::to_le_bytes),
         utf16(u16::to_be_bytes),
