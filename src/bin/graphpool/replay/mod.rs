@@ -8,6 +8,7 @@ use std::fmt::Write as _;
 use std::io::{self, BufRead, Write};
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
 use clap::ValueEnum;
 use graphpool::trace::{Call, Trace};
 use graphpool::{Allocator, Device, HostOptions};
@@ -28,7 +29,7 @@ pub struct Args {
     /// Rehearse each capture, and have it follow a plan
     #[arg(long)]
     plan: bool,
-    /// Reserve at most this much: a number of bytes, or of KiB, MiB, GiB or TiB
+    /// Reserve at most this much: a whole number of bytes, or of a unit such as MiB, GiB or GB
     #[arg(long, value_name = "BYTES", value_parser = parse_bytes)]
     limit: Option<u64>,
     /// Write each block's address to a CSV file
@@ -188,15 +189,46 @@ fn table(summary: &Summary, device: &Device) -> String {
     text + &format!("\ntime a call    {ns_per_call} ns, from cold")
 }
 
-fn parse_bytes(text: &str) -> Result<u64, String> {
-    let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let power = ["", "kib", "mib", "gib", "tib"]
-        .iter()
-        .position(|name| unit.trim().eq_ignore_ascii_case(name));
-    let Some(power) = power.filter(|_| !number.is_empty()) else {
-        return Err("expected a whole number of bytes, or of KiB, MiB, GiB or TiB".to_owned());
-    };
-    let bytes = number.parse().ok().and_then(|number: u64| number.checked_mul(1 << (10 * power)));
-    bytes.ok_or_else(|| "the number is too large".to_owned())
+/// Reads the value of `--limit`.
+fn parse_bytes(text: &str) -> Result<u64, &'static str> {
+    match text.trim().parse() {
+        // `ByteSize` saturates, where a limit beyond 64 bits is surely a mistake.
+        Ok(ByteSize(u64::MAX)) if text.trim() != u64::MAX.to_string() => {
+            Err("the number is too large")
+        }
+        // A point can be a decimal mark or a thousands mark, so `1.500MiB` is not guessed at.
+        Ok(ByteSize(bytes)) if !text.contains('.') => Ok(bytes),
+        _ => Err("expected a whole number of bytes, or of a unit such as MiB, GiB or GB"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_bytes;
+
+    #[test]
+    fn a_size_is_exact_in_every_unit() {
+        for (text, bytes) in [
+            ("0", 0),
+            ("8388607", 8_388_607),
+            ("18446744073709551615", u64::MAX),
+            ("3KiB", 3 << 10),
+            ("8 mib", 8 << 20),
+            (" 80GIB\r\n", 80 << 30),
+            ("16777215\tTiB", 16_777_215 << 40),
+            ("80GB", 80_000_000_000),
+        ] {
+            assert_eq!(parse_bytes(text), Ok(bytes), "{text:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_size_is_refused() {
+        for text in ["", "GiB", "-1", "1.500MiB", "1,500MiB", "8 blocks"] {
+            assert!(parse_bytes(text).unwrap_err().contains("a whole number"), "{text:?}");
+        }
+        for text in ["18446744073709551616", "16777216TiB"] {
+            assert_eq!(parse_bytes(text), Err("the number is too large"));
+        }
+    }
 }
