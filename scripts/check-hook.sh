@@ -34,6 +34,9 @@ expect "$hooked" python3 -c "$load" "$built/libhooked.so"
 expect "$hooked" python3 -c "$load" "$built/libhooked.so" libcuda.so.1
 expect "$unhooked" env GRAPHPOOL_HOOK=off "$built/program"
 expect 'error: GRAPHPOOL_HOOK is "of", but must be on or off' env GRAPHPOOL_HOOK=of "$built/program"
+expect "$unhooked" env GRAPHPOOL_HOOK=' False ' "$built/program"
+expect 'error: GRAPHPOOL_HOOK is "of", but must be on or off' \
+    env GRAPHPOOL_HOOK=of python3 -c "${load/.run()/.run_untested()}" "$built/libhooked.so"
 
 cargo build --quiet
 expect '*linked but not in use: cudarc has bypassed it*dynamic-linking*' "$built/program"

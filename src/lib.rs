@@ -3,7 +3,7 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("graphpool needs 64-bit Linux");
 
-// The layers, lowest first. Each uses only those before it, and `error`.
+// The layers, lowest first. Each uses only those before it, `environment` and `error`.
 mod sync;
 
 mod heap;
@@ -27,6 +27,8 @@ mod graph;
 mod diagnose;
 
 mod interop;
+
+mod environment;
 
 mod error;
 

@@ -84,7 +84,10 @@ fn the_environment_sets_the_level() {
     let refusal = r#"Err(GRAPHPOOL_CHECKS is "on", but must be off, audit or full)"#;
     for (value, expected) in [
         ("", built_in),
+        (" ", built_in),
         ("off", "Ok(Off)"),
+        ("0", "Ok(Off)"),
+        ("False", "Ok(Off)"),
         (" Audit\n", "Ok(Audit)"),
         ("FULL", "Ok(Full)"),
         ("on", refusal),

@@ -75,3 +75,9 @@ fn a_mistake_is_an_error_that_says_what_is_right() {
         assert!(error.contains(expected), "{line}: {error}");
     }
 }
+
+#[test]
+fn a_folder_in_a_table_keeps_the_space_around_it() {
+    let settings = parse("[profiling]\nsave_memory_snapshot_folder = ' dumps '").unwrap();
+    assert_eq!(settings.save_memory_snapshot_folder.as_os_str(), " dumps ");
+}

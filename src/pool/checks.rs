@@ -2,9 +2,7 @@
 
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use crate::{Error, Result};
-
-const VARIABLE: &str = "GRAPHPOOL_CHECKS";
+use crate::{Result, environment};
 
 /// How much an allocator checks, beyond the leak check and the check of outputs, which are always on.
 ///
@@ -26,20 +24,9 @@ pub enum Checks {
 impl Checks {
     pub(super) const BUILT_IN: Self = if cfg!(debug_assertions) { Self::Full } else { Self::Audit };
 
+    /// The level that `GRAPHPOOL_CHECKS` names, or the built-in one if that variable is not set.
     pub(super) fn from_environment() -> Result<Self> {
-        let value = std::env::var_os(VARIABLE).unwrap_or_default();
-        let value = value.to_string_lossy();
-        match &*value.trim().to_ascii_lowercase() {
-            "" => Ok(Self::BUILT_IN),
-            "off" => Ok(Self::Off),
-            "audit" => Ok(Self::Audit),
-            "full" => Ok(Self::Full),
-            _ => Err(Error::BadVariable {
-                name: VARIABLE,
-                value: value.into(),
-                expected: "off, audit or full",
-            }),
-        }
+        Ok(environment::checks()?.unwrap_or(Self::BUILT_IN))
     }
 }
 

@@ -8,6 +8,7 @@ use serde::{Deserialize, Deserializer, de};
 use serde_json::Value;
 
 use super::{ProfileError, Settings};
+use crate::environment::{self, word};
 use crate::history::{Level, Schedule};
 
 /// A setting's environment variable is this, and then its key in capitals.
@@ -45,24 +46,24 @@ const KEYS: &[(&str, Setter)] = &[
     ("record_tree_warm_ups", |to, text| flag(text).map(|on| to.record_tree_warm_ups = on)),
 ];
 
-fn word(text: &OsStr) -> String {
-    text.to_string_lossy().trim().to_ascii_lowercase()
-}
-
 fn number<T: FromStr>(text: &OsStr) -> Result<T, &'static str> {
     word(text).parse().or(Err(WHOLE_NUMBER))
 }
 
 fn flag(text: &OsStr) -> Result<bool, &'static str> {
-    match &*word(text) {
-        "true" | "1" => Ok(true),
-        "false" | "0" => Ok(false),
-        _ => Err("true or false"),
-    }
+    environment::switch(&word(text)).ok_or("true or false")
 }
 
 fn level(text: &OsStr) -> Result<Level, &'static str> {
+    if flag(text) == Ok(false) {
+        return Ok(Level::Off);
+    }
     Level::deserialize(Value::String(word(text))).or(Err("off, call_site or stacks"))
+}
+
+/// The environment variable of the setting `key`.
+fn variable_of(key: &str) -> String {
+    format!("{PREFIX}{}", key.to_ascii_uppercase())
 }
 
 fn schedule(settings: &mut Settings) -> &mut Schedule {
@@ -81,7 +82,8 @@ impl Settings {
 
     /// These settings, overridden by variables such as `GRAPHPOOL_PROFILING_PROFILE_FREQ`.
     ///
-    /// An empty variable is ignored. One with that prefix that names no setting is an error.
+    /// Space around a value is ignored, and so is a blank variable. A bad value is an error, and so is
+    /// a variable with that prefix that names no setting.
     pub fn with_env(self) -> Result<Self, ProfileError> {
         self.with_variables(std::env::vars_os())
     }
@@ -90,13 +92,26 @@ impl Settings {
         mut self,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
     ) -> Result<Self, ProfileError> {
+        let mut given = Vec::new();
         for (name, text) in variables {
-            let name = name.to_string_lossy();
-            if name.starts_with(PREFIX) && !text.is_empty() {
-                self.set(&name, &text, |key| format!("{PREFIX}{}", key.to_ascii_uppercase()))?;
+            let name = name.to_string_lossy().into_owned();
+            if name.starts_with(PREFIX)
+                && let Some(value) = environment::value(&text)
+            {
+                self.set(&name, value, variable_of)?;
+                given.push(name);
             }
         }
-        self.check().map(|()| self)
+        match self.check() {
+            Ok(()) => Ok(self),
+            // A value that is out of range is blamed on its variable, if that is where it came from.
+            Err(ProfileError::BadValue { key, expected, found })
+                if given.contains(&variable_of(&key)) =>
+            {
+                Err(ProfileError::BadValue { key: variable_of(&key), expected, found })
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Sets the setting whose key, as `spell` writes it, is `name`.
@@ -150,10 +165,13 @@ impl<'de> Deserialize<'de> for Settings {
 pub(super) fn launcher_rank(
     variable: impl Fn(&'static str) -> Option<OsString>,
 ) -> Result<u64, ProfileError> {
-    let set = |name| Some((name, variable(name).filter(|text| !text.is_empty())?));
-    RANK_VARIABLES.into_iter().find_map(set).map_or(Ok(0), |(name, text)| {
-        number(&text).map_err(|expected| bad_value(name, expected, &text))
-    })
+    for name in RANK_VARIABLES {
+        let text = variable(name).unwrap_or_default();
+        if let Some(value) = environment::value(&text) {
+            return number(value).map_err(|expected| bad_value(name, expected, value));
+        }
+    }
+    Ok(0)
 }
 
 #[cfg(test)]
@@ -189,6 +207,46 @@ mod tests {
     }
 
     #[test]
+    fn a_value_out_of_range_is_blamed_on_its_variable() {
+        for (key, text) in [
+            ("profile_freq", "0"),
+            ("usage_threshold", "90"),
+            ("max_disk_bytes", "0"),
+            ("history_events", "0"),
+            ("history_max_bytes", "64"),
+            ("active", "0"),
+        ] {
+            let variable = variable_of(key);
+            let error = with(&[(&variable, text)]).unwrap_err();
+            assert!(error.starts_with(&format!("`{variable}` must be")), "{error}");
+        }
+    }
+
+    #[test]
+    fn space_around_a_value_is_ignored() {
+        let settings = with(&[
+            ("GRAPHPOOL_PROFILING_SAVE_MEMORY_SNAPSHOT_FOLDER", " My Dumps\r\n"),
+            ("GRAPHPOOL_PROFILING_PROFILE_FREQ", " "),
+        ])
+        .unwrap();
+        assert_eq!(settings.save_memory_snapshot_folder.as_os_str(), "My Dumps");
+        assert_eq!(settings.profile_freq, 7);
+    }
+
+    #[test]
+    fn every_word_for_on_and_off_is_understood() {
+        let dumps = |word| with(&[("GRAPHPOOL_PROFILING_ENABLE_MEMORY_SNAPSHOT", word)]).unwrap();
+        for word in ["on", "TRUE", "1"] {
+            assert!(dumps(word).enable_memory_snapshot, "{word}");
+        }
+        for word in ["Off", "false", "0"] {
+            assert!(!dumps(word).enable_memory_snapshot, "{word}");
+            let settings = with(&[("GRAPHPOOL_PROFILING_HISTORY", word)]).unwrap();
+            assert_eq!(settings.history, Some(Level::Off), "{word}");
+        }
+    }
+
+    #[test]
     fn the_rank_is_the_innermost_launchers() {
         let rank = |set: &[(&str, &str)]| {
             launcher_rank(|name| set.iter().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
@@ -196,6 +254,7 @@ mod tests {
         assert_eq!(rank(&[]).unwrap(), 0);
         assert_eq!(rank(&[("SLURM_PROCID", "1"), ("RANK", "13")]).unwrap(), 13);
         assert_eq!(rank(&[("SLURM_PROCID", "1"), ("RANK", "")]).unwrap(), 1);
+        assert_eq!(rank(&[("SLURM_PROCID", " 1\n"), ("RANK", " ")]).unwrap(), 1);
         assert!(
             rank(&[("PMI_RANK", "-1")]).unwrap_err().to_string().starts_with("`PMI_RANK` must")
         );

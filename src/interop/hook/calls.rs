@@ -55,6 +55,11 @@ unsafe extern "C" fn graphpool_hook_allocate(
     bytes: usize,
     stream: CUstream,
 ) -> CUresult {
+    // A program need not call `self_test`, so a bad switch is reported here too. The other hooked
+    // calls go on to the driver, because none of the program's memory can then be graphpool's.
+    if let Err(bad) = super::switch() {
+        return fail(bad.into());
+    }
     let ours = || {
         // SAFETY: the caller's stream is live, and its destruction is hooked.
         let Some(bound) = (unsafe { streams::bind(stream, None) })? else { return Ok(false) };

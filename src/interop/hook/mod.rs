@@ -9,7 +9,8 @@
 //! # Ok::<(), graphpool::Error>(())
 //! ```
 //!
-//! `GRAPHPOOL_HOOK=off` in the environment sends every call on to the driver.
+//! `GRAPHPOOL_HOOK=off` in the environment sends every call on to the driver. A value that means neither
+//! on nor off fails [`self_test`] and every allocation with [`Error::BadVariable`].
 
 mod calls;
 mod driver;
@@ -20,38 +21,29 @@ use std::sync::OnceLock;
 
 use cudarc::driver::CudaContext;
 
+use crate::environment::{self, BadVariable};
 use crate::sync::per_thread;
 use crate::{Allocator, Error, Result, raw};
-
-const VARIABLE: &str = "GRAPHPOOL_HOOK";
 
 per_thread! {
     static LAST_ERROR: Cell<Option<Error>> = const { Cell::new(None) };
 }
 
-/// Whether the hook is on, or else a value of the variable that means nothing.
-fn switch() -> &'static Result<bool, String> {
-    static SWITCH: OnceLock<Result<bool, String>> = OnceLock::new();
-    SWITCH.get_or_init(|| {
-        let value = std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().into_owned();
-        match &*value.trim().to_ascii_lowercase() {
-            "" | "on" | "1" | "true" => Ok(true),
-            "off" | "0" | "false" => Ok(false),
-            _ => Err(value),
-        }
-    })
+/// Whether `GRAPHPOOL_HOOK` leaves the hook on. The variable is read once.
+fn switch() -> Result<bool, BadVariable> {
+    static SWITCH: OnceLock<Result<bool, BadVariable>> = OnceLock::new();
+    SWITCH.get_or_init(|| Ok(environment::hook()?.unwrap_or(true))).clone()
 }
 
 /// Whether the environment leaves the hook on. It is read once.
 pub fn is_enabled() -> bool {
-    *switch() == Ok(true)
+    matches!(switch(), Ok(true))
 }
 
 /// Allocates through cudarc on GPU `ordinal`, and fails with [`Error::NotHooked`] unless that came from
 /// graphpool. It passes at once if the hook has been switched off.
 pub fn self_test(ordinal: usize) -> Result<()> {
-    let bad = |value| Error::BadVariable { name: VARIABLE, value, expected: "on or off" };
-    if !switch().clone().map_err(bad)? {
+    if !switch()? {
         return Ok(());
     }
     // This comes first because cudarc panics if there is no driver.
@@ -74,12 +66,13 @@ pub fn self_test(ordinal: usize) -> Result<()> {
 ///
 /// [`self_test`] speaks for the cudarc that graphpool uses. This also finds a framework that has another.
 pub fn expect_hooked(address: u64) -> Result<()> {
-    let reason = match switch() {
-        _ if raw::device_at(address).is_some() => return Ok(()),
-        Ok(true) => {
-            "cudarc has bypassed it\nhelp: turn on cudarc's feature `dynamic-linking`, and use its primary context"
-        }
-        _ => "GRAPHPOOL_HOOK has switched it off",
+    if raw::device_at(address).is_some() {
+        return Ok(());
+    }
+    let reason = if switch()? {
+        "cudarc has bypassed it\nhelp: turn on cudarc's feature `dynamic-linking`, and use its primary context"
+    } else {
+        "GRAPHPOOL_HOOK has switched it off"
     };
     Err(Error::NotHooked { reason })
 }

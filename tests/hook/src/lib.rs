@@ -19,3 +19,13 @@ pub extern "C" fn run() {
     println!("dropped");
     alloc.trim().unwrap();
 }
+
+/// Allocates with no self-test first, and prints why that failed.
+#[unsafe(no_mangle)]
+pub extern "C" fn run_untested() {
+    let stream = CudaContext::new(0).unwrap().per_thread_stream();
+    match stream.alloc_zeros::<u8>(1000) {
+        Ok(_) => println!("allocated"),
+        Err(_) => println!("error: {}", hook::take_error().unwrap()),
+    }
+}
