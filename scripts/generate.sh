@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Rebuilds the committed PTX, bindings and C header. With --check, fails if any is out of date.
+# Rebuilds the committed PTX, bindings and C header, and the lists of functions and statistics that
+# follow from that header. With --check, fails if any is out of date.
 # It needs Python and libclang, and installs pinned compilers under target/.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -38,3 +39,7 @@ generate src/device/guards/bindings.rs "$tools/bin/bindgen" cuda/guards.h \
     --use-core --no-prepend-enum-name --rust-edition 2024 --rust-target 1.85 \
     --rustfmt-configuration-file "$PWD/rustfmt.toml"
 generate cuda/graphpool.h "$tools/bin/cbindgen" --quiet --config cuda/cbindgen.toml src/interop/capi/mod.rs
+# These lists are read from the header, so they come after it.
+generate src/interop/capi/functions.rs python3 scripts/lists.py rust
+generate cuda/torch/functions.h python3 scripts/lists.py c++
+generate cuda/torch/graphpool_torch.py python3 scripts/lists.py python

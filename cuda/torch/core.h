@@ -7,15 +7,9 @@
 #include <memory>
 
 #include "../graphpool.h"
+#include "functions.h"
 
 namespace graphpool {
-
-#define GRAPHPOOL_FUNCTIONS(X)                                                              \
-    X(allocate) X(checkpoint_release) X(checkpoint_restore) X(checkpoint_take) X(describe)  \
-    X(expect_unrecorded_uses) X(free) X(get_stats) X(last_error) X(pool_check_live)         \
-    X(pool_create_with_id) X(pool_release) X(record_stream) X(reset_peaks) X(scope_abandon) \
-    X(scope_filter) X(set_context_source) X(set_history) X(set_history_note) X(set_limit)   \
-    X(stream_wrap) X(trim) X(trim_released_pools) X(visit_snapshot)
 
 struct Core {
 #define X(name) decltype(&graphpool_##name) name = nullptr;

@@ -11,7 +11,7 @@ __all__ = ["install", "save_snapshot", "stats"]
 
 _FOLDER = Path(__file__).parent
 
-# The fields of `graphpool_stats`.
+# The fields of `graphpool_stats`. scripts/generate.sh writes this tuple from cuda/graphpool.h.
 _STATS = (
     "requested_bytes",
     "allocated_bytes",

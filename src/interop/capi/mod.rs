@@ -7,6 +7,7 @@ mod blocks;
 mod checkpoints;
 mod devices;
 mod foreign;
+mod functions;
 mod history;
 pub(super) mod lookup;
 mod pools;
