@@ -393,6 +393,7 @@ int main(void) {
     RUN(a_restore_says_what_it_freed_and_revived);
     RUN(a_snapshot_hands_back_the_callers_contexts);
     if (checks_are("full")) RUN(an_overrun_is_reported);
+    else puts("an_overrun_is_reported: ignored, as GRAPHPOOL_CHECKS is not full");
     if (cuda_stream) RUN(a_graph_keeps_an_input_that_was_freed);
     else puts("a_graph_keeps_an_input_that_was_freed: ignored, as there is no GPU");
     OK(graphpool_stream_release(stream));

@@ -331,10 +331,8 @@ suite! {
         assert_eq!(logged, 0);
     }
 
-    fn on_an_old_driver_the_audit_says_that_it_is_partial(rig: &Rig) {
-        if !rig.device.is_host() {
-            return;
-        }
+    #[host_only = "only the host device can imitate an old driver"]
+    fn on_an_old_driver_the_audit_says_that_it_is_partial(_rig: &Rig) {
         let old = graphpool::Device::host(graphpool::HostOptions::default().parameter_layouts(false));
         Rig::run(old, |rig| {
             let input = rig.filled(KIB, 7);

@@ -184,7 +184,7 @@ suite! {
         assert_eq!(counts, [1, 2, 2, 2, 2, 2]);
     }
 
-    fn many_events_share_their_frames_and_can_be_resolved_offline(rig: &Rig) {
+    fn many_events_share_their_frames(rig: &Rig) {
         #[inline(never)]
         fn nested(rig: &Rig, depth: usize) {
             if depth == 0 { losing(making(rig, 512)) } else { nested(rig, depth - 1) }
@@ -195,17 +195,20 @@ suite! {
         let snapshot = rig.alloc.snapshot_with(SnapshotOptions::default().symbols(false));
         let stacks: std::collections::HashSet<_> = snapshot.events.iter().map(|event| event.stack).collect();
         assert!(snapshot.events.len() > 30_000 && (40..45).contains(&stacks.len()), "{}", stacks.len());
+    }
 
+    #[host_only = "it needs addr2line, which the machine with the GPU may lack"]
+    fn frames_without_symbols_can_be_resolved_offline(rig: &Rig) {
+        rig.alloc.set_history(Level::Stacks);
+        losing(making(rig, 512));
+        let snapshot = rig.alloc.snapshot_with(SnapshotOptions::default().symbols(false));
         let program = std::env::current_exe().unwrap();
         let frames = snapshot.stacks.frames(events(&snapshot, Action::Alloc)[0].stack);
         let ours = frames.filter(|frame| frame.file.as_deref() == program.to_str());
         let mut addr2line = std::process::Command::new("addr2line");
         addr2line.arg("-ie").arg(&program).args(ours.map(|frame| &frame.function));
-        // The machine with the GPU may have no binutils.
-        if rig.device.is_host() {
-            let lines = String::from_utf8(addr2line.output().unwrap().stdout).unwrap();
-            assert!(lines.contains(&format!("{}:{MAKING_LINE}", file!())), "{lines}");
-        }
+        let lines = String::from_utf8(addr2line.output().unwrap().stdout).unwrap();
+        assert!(lines.contains(&format!("{}:{MAKING_LINE}", file!())), "{lines}");
     }
 
     fn a_users_trait_on_the_allocator_keeps_its_frame(rig: &Rig) {

@@ -4,11 +4,29 @@
 #![allow(unsafe_code)]
 
 /// Defines tests that take a [`Rig`], and lists them in the module's `TESTS`.
+///
+/// A test that cannot run on a GPU must not return early there, because that would count as passing.
+/// Mark it `#[host_only = "the reason"]`, and its `cuda::` form shows as ignored.
 macro_rules! suite {
-    ($($(#[doc = $doc:literal])* $(#[cfg($cfg:meta)])? fn $name:ident($rig:ident: &Rig) $body:block)*) => {
-        pub const TESTS: &[crate::Test] = &[$($(#[cfg($cfg)])? (module_path!(), stringify!($name), $name)),*];
+    ($(
+        $(#[doc = $doc:literal])*
+        $(#[cfg($cfg:meta)])?
+        $(#[host_only = $reason:literal])?
+        fn $name:ident($rig:ident: &Rig) $body:block
+    )*) => {
+        pub const TESTS: &[crate::Test] = &[$(
+            $(#[cfg($cfg)])?
+            crate::Test {
+                module: module_path!(),
+                name: stringify!($name),
+                host_only: suite!(@option $($reason)?),
+                body: $name,
+            }
+        ),*];
         $($(#[doc = $doc])* $(#[cfg($cfg)])? fn $name($rig: &Rig) $body)*
     };
+    (@option) => { None };
+    (@option $reason:literal) => { Some($reason) };
 }
 
 mod allocation;
@@ -49,10 +67,24 @@ mod typed;
 mod warm_ups;
 
 use graphpool::{Device, DeviceErrorKind, Error, HostOptions};
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 use rig::Rig;
 
-type Test = (&'static str, &'static str, fn(&Rig));
+/// One test, which may run on either device.
+#[derive(Clone, Copy)]
+struct Test {
+    module: &'static str,
+    name: &'static str,
+    /// Why the test cannot run on a GPU, if it cannot.
+    host_only: Option<&'static str>,
+    body: fn(&Rig),
+}
+
+impl Test {
+    fn name_on(&self, device: &str) -> String {
+        format!("{device}::{}::{}", self.module.trim_start_matches("devices::"), self.name)
+    }
+}
 
 const ON_BOTH: &[&[Test]] = &[
     allocation::TESTS,
@@ -95,22 +127,23 @@ fn main() {
         return exit::child(device, ending).unwrap();
     }
     let no_gpu = matches!(Device::cuda(0), Err(Error::Device(error)) if error.kind() == DeviceErrorKind::NoGpu);
-    let name = |device, module: &str, test| {
-        format!("{device}::{}::{test}", module.trim_start_matches("devices::"))
-    };
     let mut trials = Vec::new();
-    for (module, test, body) in ON_BOTH.concat() {
-        trials.push(Trial::test(name("host", module, test), move || {
-            Rig::run(Device::host(HostOptions::default()), body);
+    for test in ON_BOTH.concat() {
+        trials.push(Trial::test(test.name_on("host"), move || {
+            Rig::run(Device::host(HostOptions::default()), test.body);
             Ok(())
         }));
     }
-    for (module, test, body) in
+    for test in
         [&ON_BOTH.concat(), cudarc_streams::TESTS, foreign_nodes::TESTS, typed::TESTS].concat()
     {
-        let trial = Trial::test(name("cuda", module, test), move || {
-            Rig::run(Device::cuda(0)?, body);
-            Ok(())
+        let trial = Trial::ignorable_test(test.name_on("cuda"), move || {
+            // The flag below would not do for this, because `--include-ignored` overrides it.
+            if let Some(reason) = test.host_only {
+                return Ok(Completion::ignored_with(reason));
+            }
+            Rig::run(Device::cuda(0)?, test.body);
+            Ok(Completion::Completed)
         });
         trials.push(trial.with_ignored_flag(no_gpu));
     }
