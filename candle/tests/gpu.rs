@@ -225,7 +225,7 @@ fn outputs_are_checked_lent_and_copied(device: &Device, _: &Allocator) -> Result
     Ok(())
 }
 
-/// User scenario 3.
+/// A replay uploads what pageable memory held at the capture, but reads pinned memory afresh.
 fn a_pageable_upload_is_a_constant_and_a_pinned_one_is_live(
     device: &Device,
     _: &Allocator,

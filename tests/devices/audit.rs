@@ -28,7 +28,8 @@ fn capture_copy(
 }
 
 suite! {
-    /// User scenario 1.
+    /// The audit pins weights that a kernel reached by a bare address, so neither a trim nor a new block
+    /// takes their bytes.
     fn dropped_weights_stay_until_their_graph_goes(rig: &Rig) {
         let weights = rig.filled(4 * MIB, 7);
         let (graph, output) = capture_copy(rig, weights.address(), 4 * MIB, || ()).unwrap();
@@ -49,7 +50,7 @@ suite! {
         assert_eq!(rig.trimmed(), 0);
     }
 
-    /// User scenario 2.
+    /// A pointer into the middle of an input pins it too, so a later request of its size gets other bytes.
     fn a_dropped_input_is_not_given_to_its_twin(rig: &Rig) {
         let input = rig.filled(KIB, 7);
         let (graph, output) = capture_copy(rig, input.address() + 512, 512, || ()).unwrap();
@@ -60,7 +61,8 @@ suite! {
         assert_holds(&output, &rig.stream, 7);
     }
 
-    /// User scenario 2.
+    /// A graph that reads an earlier graph's output in the same pool keeps no block pending, and replays
+    /// only after that graph has written the output.
     fn an_earlier_output_is_an_input_and_not_a_pin(rig: &Rig) {
         for dropped_during in [false, true] {
             let (first, earlier) = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(KIB, 7))).unwrap();
@@ -77,7 +79,7 @@ suite! {
         }
     }
 
-    /// User scenario 9.
+    /// A replay writes to its freed scratch again, so no block outside the pool may be given those bytes.
     fn later_blocks_keep_clear_of_a_graphs_scratch(rig: &Rig) {
         for checks in [Checks::Audit, Checks::Full] {
             rig.alloc.set_checks(checks);
@@ -105,7 +107,7 @@ suite! {
         assert_holds(&output, &rig.stream, 7);
     }
 
-    /// User scenario 20.
+    /// All six orders of dropping a graph, its input and its output leave later blocks intact and leak nothing.
     fn a_graph_and_its_input_can_be_dropped_in_any_order(rig: &Rig) {
         for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
             let input = rig.filled(4 * MIB, 7);

@@ -180,7 +180,8 @@ suite! {
         }
     }
 
-    /// User scenario 24.
+    /// A gradient that a running collective still owns is a leak. A block that was freed, and only waits
+    /// for the collective's stream, is not.
     fn the_leak_check_tells_a_live_block_from_a_pending_one(rig: &Rig) {
         let (collective, mut operations) = (rig.new_stream(), Vec::new());
         let mut attempt = |still_running: bool| {
@@ -200,7 +201,8 @@ suite! {
         attempt(false).unwrap();
     }
 
-    /// User scenario 23.
+    /// A library's workspace that is first made in a capture is reported at its line. As a persistent
+    /// block it is allowed, and the graph pins it.
     fn a_workspace_is_named_and_is_legal_as_persistent(rig: &Rig) {
         let (mut workspace, line) = (None, line!() + 1);
         let make = || rig.buffer(32 * MIB);

@@ -7,7 +7,8 @@ fn limit(rig: &Rig, mebibytes: usize) {
 }
 
 suite! {
-    /// User scenario 25, where pages cannot be remapped.
+    /// Segments cannot be mapped again, so a live block between two holes can fail a request. The report
+    /// names the line that allocated that block.
     fn holes_that_cannot_be_joined_are_named_with_what_pins_them(rig: &Rig) {
         let alloc = graphpool::Allocator::with_backing(&rig.device, graphpool::Backing::Segments);
         alloc.set_checks(graphpool::Checks::Audit);

@@ -77,7 +77,7 @@ suite! {
         raw::free(held).unwrap();
     }
 
-    /// User scenario 3.
+    /// A replay uploads the values that were captured, even after the host's copy has changed or been freed.
     fn an_upload_is_a_constant_that_the_graph_owns(rig: &Rig) {
         for (len, checks) in [(1, Checks::Audit), (512, Checks::Full), (513, Checks::Audit), (3 * MIB, Checks::Full)] {
             rig.alloc.set_checks(checks);

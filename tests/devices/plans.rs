@@ -42,7 +42,7 @@ suite! {
         assert_holds(&output, &rig.stream, 7);
     }
 
-    /// User scenario 6.
+    /// Graphs that share a pool reserve only what the largest needs, in any order and with or without plans.
     fn the_order_of_captures_makes_no_difference(rig: &Rig) {
         let mut shuffled: Vec<usize> = (1..=64).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut shuffled);
@@ -81,7 +81,7 @@ suite! {
         assert_eq!(reserved(rig), 96 * MIB);
     }
 
-    /// User scenario 8.
+    /// A freed block that a forked stream has used is safe to reuse only after that stream has joined.
     fn a_block_is_reused_across_forks_only_if_they_join(rig: &Rig) {
         let fork = rig.new_stream();
         for (joins, blocks) in [(true, 1), (false, 1000)] {
@@ -133,7 +133,7 @@ suite! {
         assert!(stats.strays > 0 && (graph.strays(), stats.planned_captures, stats.captures) == (Some(stats.strays), 1, 1), "{stats:?}");
     }
 
-    /// User scenario 14.
+    /// A server can give its cache all that the estimate leaves under the limit, and still capture every graph.
     fn an_estimate_is_exact_and_leaves_the_rest_for_a_cache(rig: &Rig) {
         for transient in [false, true] {
             let pool = rig.alloc.private_pool();
@@ -239,7 +239,7 @@ suite! {
         assert_eq!(graph.strays(), Some(1));
     }
 
-    /// User scenario 21.
+    /// Only segments can be exported to another process. Only virtual memory can be planned or put to sleep.
     fn backing_decides_what_can_be_exported_planned_or_put_to_sleep(rig: &Rig) {
         let (_graph, output) = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(KIB, 1))).unwrap();
         assert!(matches!(output.export(), Err(Error::WrongBacking { needs: Backing::Segments, .. })));
@@ -253,7 +253,8 @@ suite! {
         assert!(matches!(pool.sleep(), Err(Error::WrongBacking { .. })) && !pool.is_asleep());
     }
 
-    /// User scenario 25.
+    /// Under a tight limit, the pages of scattered holes are mapped again as one range, and their live
+    /// neighbours keep their bytes.
     fn free_pages_between_live_blocks_serve_a_larger_request(rig: &Rig) {
         let sizes: Vec<usize> = (0..60).map(|n| (5 + n * 7 % 23) * MIB + n * KIB).collect();
         rig.alloc.set_limit(Some((sizes.iter().sum::<usize>() + 2 * MIB) as u64));
@@ -266,7 +267,7 @@ suite! {
         kept.iter().for_each(|block| assert_holds(&block.view(0..KIB).unwrap(), &rig.stream, 7));
     }
 
-    /// User scenario 26.
+    /// The limit has room for the larger block alone, so the memory of the dropped graph must be reused.
     fn a_pool_grows_into_the_block_that_no_graph_refers_to(rig: &Rig) {
         rig.alloc.set_limit(Some(70 * MIB as u64));
         drop(rig.pool.capture(&rig.stream, |_| rig.scratch(60 * MIB)).unwrap());

@@ -247,7 +247,8 @@ suite! {
         assert_eq!(rig.reserved(), 8 * MIB);
     }
 
-    /// PyTorch's scenarios 31 to 37.
+    /// PyTorch's graph trees go back to a checkpoint before they record another branch. The live blocks,
+    /// the statistics and the stacks must then be those of the checkpoint.
     fn a_restore_frees_the_later_addresses_and_revives_the_earlier(rig: &Rig) {
         let pool = rig.alloc.private_pool();
         let sizes = [512, 3 * MIB, 700, 2 * MIB];

@@ -21,7 +21,8 @@ fn noise(len: usize) -> Vec<u8> {
 }
 
 suite! {
-    /// User scenario 22.
+    /// Sleep gives all memory back to the device and refuses every use. Waking restores the kept bytes
+    /// at the same addresses.
     fn a_graph_replays_the_same_after_its_allocator_has_slept(rig: &Rig) {
         for checks in [Checks::Audit, Checks::Full] {
             rig.alloc.set_checks(checks);
