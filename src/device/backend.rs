@@ -7,7 +7,7 @@ use std::any::Any;
 use std::ops::Range;
 use std::time::Duration;
 
-use super::history::{History, Known};
+use super::dependencies::{Dependencies, Known};
 use super::{CaptureMode, Check, Contents, DeviceResult, HostKernel, Residence};
 
 /// A `CUstream`.
@@ -146,7 +146,7 @@ pub(super) trait Backend: Any + Send + Sync {
     fn runs(&self, stream: RawStream) -> DeviceResult<bool> {
         self.capture_status(stream).map(|status| status == CaptureStatus::None)
     }
-    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History>;
+    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies>;
     /// Drops `value`, on any thread, once the stream's graph, its executables and their launches
     /// are all gone.
     fn retain_in_capture(&self, stream: RawStream, value: Box<dyn Send>) -> DeviceResult<()>;

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::backend::{CaptureId, CaptureStatus, RawExecutable};
+use super::dependencies::{Dependencies, Known};
 use super::fence::Origin;
 use super::garbage::Garbage;
-use super::history::{History, Known};
 use super::{Contents, Device, DeviceResult, Stream, Watch};
 use crate::sync::{Mutex, rank};
 use crate::{Error, Result};
@@ -151,7 +151,7 @@ impl Stream {
     }
 
     /// What this capturing stream has been ordered after, down to the nodes already `known`.
-    pub(crate) fn history(&self, known: Known<'_>) -> DeviceResult<History> {
+    pub(crate) fn history(&self, known: Known<'_>) -> DeviceResult<Dependencies> {
         self.device().backend().capture_history(self.raw(), known)
     }
 

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::Cuda;
 use super::library::{EdgeCalls, EdgeData, check};
 use crate::device::backend::*;
-use crate::device::history::{History, Known, Node, Nodes};
+use crate::device::dependencies::{Dependencies, Known, Node, Nodes};
 use crate::device::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult};
 
 /// A private stream through which another stream's dependencies are read.
@@ -65,7 +65,7 @@ impl Cuda {
         result
     }
 
-    pub(super) fn probe(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History> {
+    pub(super) fn probe(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {
         let calls = self.edge_calls()?;
         let mut probes = self.probes.lock();
         let status @ CaptureStatus::Active(_) = self.capture_status(stream)? else {
@@ -99,7 +99,7 @@ impl Cuda {
             let code = (calls.update_dependencies)(probe, null_mut(), null(), 0, replace as u32);
             check("cuStreamUpdateCaptureDependencies", code).and(frontier)?
         };
-        History::walk(frontier, known, |node| self.dependencies(node))
+        Dependencies::walk(frontier, known, |node| self.dependencies(node))
     }
 
     /// The probe that is in this capture already, or else one that is in none.

@@ -31,7 +31,7 @@ use cudarc::driver::sys::{self, CUresult, CUstream};
 use smallvec::SmallVec;
 
 use super::backend::*;
-use super::history::{History, Known};
+use super::dependencies::{Dependencies, Known};
 use super::{
     CaptureMode, Check, Contents, DeviceError, DeviceErrorKind, DeviceResult, HostKernel, Residence,
 };
@@ -337,7 +337,7 @@ impl Backend for Cuda {
         }
     }
 
-    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History> {
+    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {
         let _context = self.enter()?;
         self.probe(stream, known)
     }

@@ -8,7 +8,7 @@ use ahash::AHashSet;
 use super::refuse;
 use super::work::Work;
 use crate::device::backend::{CaptureId, CaptureStatus, RawStream};
-use crate::device::history::{History, Known, Node, Nodes};
+use crate::device::dependencies::{Dependencies, Known, Node, Nodes};
 use crate::device::{
     CaptureMode, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, StreamKey,
 };
@@ -63,9 +63,9 @@ struct Capture {
 }
 
 impl Capture {
-    fn history(&self, frontier: Nodes, known: Known<'_>) -> DeviceResult<History> {
+    fn history(&self, frontier: Nodes, known: Known<'_>) -> DeviceResult<Dependencies> {
         let dependencies = |node: Node| Ok(self.graph.nodes[node.0 as usize].1.clone());
-        History::walk(frontier, known, dependencies)
+        Dependencies::walk(frontier, known, dependencies)
     }
 
     fn violate<T>(&mut self, call: &'static str, why: &'static str) -> DeviceResult<T> {
@@ -179,7 +179,11 @@ impl Captures {
         Ok(())
     }
 
-    pub(super) fn history(&mut self, stream: StreamKey, known: Known<'_>) -> DeviceResult<History> {
+    pub(super) fn history(
+        &mut self,
+        stream: StreamKey,
+        known: Known<'_>,
+    ) -> DeviceResult<Dependencies> {
         let capture = self.active("capture_history", stream)?;
         let frontier = capture.frontiers[&stream].clone();
         capture.excused.extend(frontier.iter().copied());

@@ -16,8 +16,8 @@ use std::time::Duration;
 use ahash::AHashMap;
 
 use super::backend::*;
+use super::dependencies::{Dependencies, Known};
 use super::guards::LogWords;
-use super::history::{History, Known};
 use super::{
     CaptureMode, Check, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel,
     Residence, StreamKey,
@@ -359,7 +359,7 @@ impl Backend for Host {
         Ok(self.call("capture_status")?.captures.status(StreamKey::of(stream)))
     }
 
-    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<History> {
+    fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {
         self.call("capture_history")?.captures.history(StreamKey::of(stream), known)
     }
 

@@ -14,7 +14,8 @@ pub(crate) type Nodes = SmallVec<[Node; 2]>;
 /// Whether the caller has been told about a node before.
 pub(crate) type Known<'a> = &'a dyn Fn(Node) -> bool;
 
-pub(crate) struct History {
+/// The nodes of a capture that must finish before the next work on one of its streams.
+pub(crate) struct Dependencies {
     /// The nodes that the stream's next node would depend on.
     pub frontier: Nodes,
     /// The frontier and its ancestors, less those known before, each with its dependencies.
@@ -22,7 +23,7 @@ pub(crate) struct History {
     pub new_nodes: Vec<(Node, Nodes)>,
 }
 
-impl History {
+impl Dependencies {
     pub(super) fn walk(
         frontier: Nodes,
         known: Known<'_>,
