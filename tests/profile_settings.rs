@@ -54,6 +54,13 @@ fn every_key_reaches_its_setting() {
 }
 
 #[test]
+fn the_interval_between_dumps_on_out_of_memory_can_be_set() {
+    assert_eq!(Settings::default().exit_dump_interval_secs, 60);
+    let settings = parse("[profiling]\nexit_dump_interval_secs = 5").unwrap();
+    assert_eq!(settings.exit_dump_interval_secs, 5);
+}
+
+#[test]
 fn a_mistake_is_an_error_that_says_what_is_right() {
     for (line, expected) in [
         ("profile_frequency = 5", "did you mean `profile_freq`?"),

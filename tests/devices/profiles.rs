@@ -49,6 +49,17 @@ fn run_out(rig: &Rig) {
     assert_eq!(out_of_memory(rig.alloc.allocate(9 * MIB, &rig.stream)).request, 9 << 20);
 }
 
+/// Fails a request of `mebibytes`, which must be more than 8.
+fn fail_request(rig: &Rig, mebibytes: usize) {
+    rig.alloc.set_limit(Some(8 << 20));
+    out_of_memory(rig.alloc.allocate(mebibytes * MIB, &rig.stream));
+}
+
+/// The size of the latest request that failed in the history of `snapshot`, in MiB.
+fn latest_failure(snapshot: &Snapshot) -> usize {
+    *sizes(snapshot, Action::OutOfMemory).last().unwrap() as usize / MIB
+}
+
 suite! {
     fn a_schedule_records_only_its_active_steps(rig: &Rig) {
         let mut profiler = start(rig, |to| to.schedule = Some(Schedule::active(2).wait(2).warm_up(1).repeat(2)));
@@ -224,6 +235,83 @@ suite! {
         (0..2).for_each(|_| run_out(rig));
         assert!(fs::metadata(profiler.take_exit_dump().unwrap().unwrap()).unwrap().len() > 50_000);
         assert_eq!(names(&folder), ["iteration_1", "iteration_1_exit"]);
+    }
+
+    /// The cap has room for one dump, and a folder is in the way of the second.
+    fn a_failed_dump_costs_no_earlier_one(rig: &Rig) {
+        for (first_is_exit, second_is_exit) in [(false, false), (false, true), (true, true)] {
+            let (mut profiler, folder) = dumping(rig, |to| {
+                (to.profile_freq, to.history, to.max_disk_bytes) = (1, Some(Level::CallSite), Some(100_000));
+                to.exit_dump_interval_secs = 0;
+            });
+            let mut dump = |is_exit| {
+                (1..=1000).for_each(|bytes| drop(rig.buffer(bytes)));
+                if is_exit {
+                    run_out(rig);
+                }
+                let periodic = profiler.step();
+                profiler.take_exit_dump().unwrap_or_else(|| periodic.map(Option::unwrap))
+            };
+            let first = dump(first_is_exit).unwrap();
+            let contents = fs::read(&first).unwrap();
+            for blocked in ["iteration_1_exit", "iteration_2"] {
+                fs::create_dir_all(folder.path().join(blocked).join(FILE)).unwrap();
+            }
+            assert!(matches!(dump(second_is_exit), Err(ProfileError::Write { .. })));
+            assert!(fs::read(&first).unwrap() == contents);
+
+            let third = dump(second_is_exit).unwrap();
+            assert!(third.exists() && !first.exists(), "a dump that succeeds still makes room");
+        }
+    }
+
+    /// Each dump logs one warning. The sizes all differ, and the server asks for the dump each time.
+    fn a_server_that_handles_failures_does_not_pay_for_a_dump_each_time(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| (to.profile_freq, to.exit_dump_interval_secs) = (1000, 3600));
+        let mut taken = 0;
+        let dumps = warnings(|| for step in 0..50 {
+            fail_request(rig, 9 + step);
+            taken += profiler.take_exit_dump().into_iter().flatten().count();
+            profiler.step().unwrap();
+        });
+        assert_eq!((dumps, taken), (3, 3));
+        assert_eq!(names(&folder), ["iteration_0_exit", "iteration_1_exit", "iteration_2_exit"]);
+    }
+
+    fn the_failure_that_ends_a_program_is_dumped_after_many_that_were_handled(rig: &Rig) {
+        for asks in [false, true] {
+            let (mut profiler, folder) = dumping(rig, |_| {});
+            (0..10).for_each(|_| fail_request(rig, 9));
+            profiler.step().unwrap();
+            let hoard = rig.buffer(5 * MIB);
+            fail_request(rig, 77);
+            drop(hoard);
+            assert_eq!(names(&folder), ["iteration_0_exit"]);
+            if asks {
+                let path = profiler.take_exit_dump().unwrap().unwrap();
+                assert_eq!(path, folder.path().join("iteration_1_exit").join(FILE));
+            }
+            assert_eq!(warnings(|| drop(profiler)), usize::from(!asks));
+            let snapshot = load(&folder, "iteration_1_exit");
+            assert_eq!((latest_failure(&snapshot), sizes(&snapshot, Action::Alloc)), (77, vec![5 << 20]));
+        }
+    }
+
+    fn a_late_dump_that_cannot_show_its_failure_replaces_no_other(rig: &Rig) {
+        let (mut profiler, folder) = dumping(rig, |to| to.history_events = 100);
+        (9..=11).for_each(|size| fail_request(rig, size));
+        (1..=1000).for_each(|bytes| drop(rig.buffer(bytes)));
+        let error = profiler.take_exit_dump().unwrap().unwrap_err().to_string();
+        assert!(error.contains("the history does not reach back"), "{error}");
+        assert_eq!(latest_failure(&load(&folder, "iteration_0_exit")), 10);
+    }
+
+    fn with_no_interval_every_failure_is_dumped_at_once(rig: &Rig) {
+        let (_profiler, folder) = dumping(rig, |to| to.exit_dump_interval_secs = 0);
+        for size in 9..14 {
+            fail_request(rig, size);
+            assert_eq!(load(&folder, "iteration_0_exit").out_of_memory.unwrap().request, (size * MIB) as u64);
+        }
     }
 
     fn two_allocators_cannot_write_over_each_others_dumps(rig: &Rig) {

@@ -48,7 +48,7 @@ pub enum ProfileError {
         rank: u64,
     },
 
-    /// A dump could not be written. No part of it is left on disk.
+    /// A dump could not be written. No part of it is left on disk, and it has cost no earlier dump.
     #[error("cannot write the memory snapshot {}: {cause}", path.display())]
     #[non_exhaustive]
     Write {

@@ -36,6 +36,9 @@ const KEYS: &[(&str, Setter)] = &[
         number(text).map(|share| to.usage_threshold = share).or(Err("a fraction from 0 to 1"))
     }),
     ("max_disk_bytes", |to, text| number(text).map(|bytes| to.max_disk_bytes = Some(bytes))),
+    ("exit_dump_interval_secs", |to, text| {
+        number(text).map(|seconds| to.exit_dump_interval_secs = seconds)
+    }),
     ("history", |to, text| level(text).map(|level| to.history = Some(level))),
     ("history_events", |to, text| number(text).map(|events| to.history_events = events)),
     ("history_max_bytes", |to, text| number(text).map(|bytes| to.history_max_bytes = bytes)),

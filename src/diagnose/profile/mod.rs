@@ -20,6 +20,7 @@
 mod dumps;
 mod error;
 mod keys;
+mod pace;
 mod settings;
 
 use std::path::PathBuf;
@@ -36,7 +37,8 @@ pub use crate::pool::{FailedRequest, Observer};
 /// Records an allocator's history on a schedule, and dumps snapshots, as its [`Settings`] say.
 ///
 /// The settings are fixed when it starts, and an allocator has one profiler at a time. Dropping it
-/// puts the allocator's history settings back.
+/// puts the allocator's history settings back. If the latest failure for want of memory was
+/// [passed over](Settings::exit_dump_interval_secs), the drop first writes its dump.
 #[must_use = "profiling ends when this is dropped"]
 pub struct Profiler {
     allocator: Allocator,
@@ -88,8 +90,11 @@ impl Profiler {
     }
 
     /// The outcome of the latest dump on out-of-memory, if there has been one since the last call.
+    ///
+    /// If the latest failure was [passed over](Settings::exit_dump_interval_secs), this writes its dump
+    /// first. It does that at most once in each interval, so a server can call it after every failure.
     pub fn take_exit_dump(&mut self) -> Option<Result<PathBuf, ProfileError>> {
-        self.dumps.as_ref()?.0.exit.lock().take()
+        self.dumps.as_ref()?.0.take_exit(&self.allocator)
     }
 
     /// How many steps have finished, those before [`Settings::resumed_step`] included.
@@ -105,7 +110,11 @@ impl Profiler {
 
 impl Drop for Profiler {
     fn drop(&mut self) {
-        self.dumps = None;
+        if let Some((dumps, observer)) = self.dumps.take() {
+            drop(observer);
+            // This needs the history, so it comes before that is put back.
+            dumps.write_late(&self.allocator);
+        }
         if let Some(before) = self.before {
             self.allocator.set_history(before);
         }

@@ -40,8 +40,15 @@ pub struct Settings {
     /// A periodic dump is skipped while the allocator has reserved less than this fraction of its
     /// limit, or of the device if it has none; 0 by default.
     pub usage_threshold: f64,
-    /// The most that this profiler's dumps take on disk together; no limit by default.
+    /// The most that this profiler's dumps take on disk together; no limit by default. A new dump is
+    /// written before older ones are deleted, so the disk needs room for one dump more.
     pub max_disk_bytes: Option<u64>,
+    /// After two dumps on out-of-memory, further failures are passed over until this many seconds have
+    /// gone by since the second; 60 by default. With 0, every failure is dumped.
+    ///
+    /// If the latest failure was passed over, it is dumped from the history when the profiler is dropped
+    /// or [`take_exit_dump`](super::Profiler::take_exit_dump) asks for it.
+    pub exit_dump_interval_secs: u64,
     /// How much is recorded. By default that is stacks if there are dumps or a schedule, and
     /// otherwise the allocator's history is left as it is.
     pub history: Option<Level>,
@@ -66,6 +73,7 @@ impl Default for Settings {
             rank: None,
             usage_threshold: 0.0,
             max_disk_bytes: None,
+            exit_dump_interval_secs: 60,
             history: None,
             history_events: events,
             history_max_bytes: max_bytes,
