@@ -100,6 +100,18 @@ pub enum Error {
         needs: crate::Backing,
     },
 
+    /// An [estimate](crate::Pool::estimate) has found a graph that no plan has room for.
+    #[error("graph {graph:?} cannot fit in the pool, whatever the limit")]
+    #[non_exhaustive]
+    GraphTooLarge {
+        /// The graph's name.
+        graph: String,
+    },
+
+    /// A sleep could not get host memory for the contents that it has to keep.
+    #[error("the host has no memory for the pool's contents")]
+    HostOutOfMemory,
+
     /// A checkpoint was given to a pool that it was not taken of.
     #[error("the checkpoint belongs to another pool")]
     ForeignCheckpoint,

@@ -13,7 +13,7 @@ fn with_checks(test: &str, value: &str, body: impl FnOnce()) {
         return body();
     }
     let output = Command::new(std::env::current_exe().unwrap())
-        .args([test, "--exact", "--include-ignored"])
+        .args([test, "--exact"])
         .env(CHILD, "1")
         .env("GRAPHPOOL_CHECKS", value)
         .output()
@@ -37,7 +37,6 @@ fn the_shared_allocator_is_refused() {
 }
 
 #[test]
-#[ignore = "`Allocator::new` does not keep the error yet"]
 fn a_new_allocator_fails_each_allocation_and_capture() {
     with_checks("a_new_allocator_fails_each_allocation_and_capture", "ful", || {
         let device = Device::host(HostOptions::default());

@@ -151,7 +151,7 @@ impl Stream {
     }
 
     /// What this capturing stream has been ordered after, down to the nodes already `known`.
-    pub(crate) fn history(&self, known: Known<'_>) -> DeviceResult<Dependencies> {
+    pub(crate) fn dependencies(&self, known: Known<'_>) -> DeviceResult<Dependencies> {
         self.device().backend().capture_history(self.raw(), known)
     }
 

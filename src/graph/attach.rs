@@ -2,9 +2,11 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
-use super::{Capture, CaptureOptions, Outputs};
-use crate::device::{CaptureId, CaptureStatus, Watch};
+use super::capture::Audited;
+use super::{Capture, CaptureOptions, Claims, Outputs};
+use crate::device::{CaptureStatus, Watch};
 use crate::pool::Kind;
 use crate::report::Audit;
 use crate::{Error, Pool, Result, Stream};
@@ -14,8 +16,8 @@ use crate::{Error, Pool, Result, Stream};
 #[must_use = "dropping this stops routing allocations to the pool"]
 pub struct Attachment {
     capture: Capture,
-    /// Unless checks are off: the driver's capture, and where its contents will be if we end it.
-    audited: Option<(CaptureId, Option<Watch>)>,
+    /// `None` if checks are off.
+    audited: Option<Audited>,
 }
 
 impl Pool {
@@ -46,7 +48,7 @@ impl Pool {
     pub fn attach_with(&self, stream: &Stream, options: CaptureOptions) -> Result<Attachment> {
         self.allocator().device().check_stream(stream)?;
         stream.capture_id()?.ok_or(Error::NotCapturing)?;
-        let capture = Capture::open(self, stream, Kind::Attached, &options)?;
+        let capture = Capture::open(self, stream, Kind::Attached, &options, false)?;
         let audited = capture.route()?;
         capture.recorder.lease_to_capture(stream)?;
         Ok(Attachment { capture, audited })
@@ -59,14 +61,19 @@ impl Attachment {
     /// Call this on the capturing thread, after the capture's last work and just before its end. Once
     /// cudarc or the driver has ended the capture, its graph is out of reach, and there is no audit.
     pub fn finish(self, outputs: &(impl Outputs + ?Sized)) -> Result<Audit> {
-        let stream = self.stream();
         self.refuse_event_tracking()?;
-        let Some((capture, watch)) = &self.audited else { return self.conclude(None, outputs) };
-        if stream.status()? != CaptureStatus::Active(*capture) {
-            return self.conclude(watch.as_ref().and_then(|watch| watch.get()), outputs);
+        let read = || Ok(((), self.contents()?));
+        let ((), finished) = self.recorder.finish(&Claims::of(outputs), read)?;
+        Ok(finished.audit)
+    }
+
+    /// What the graph holds, if it is to be audited and can still be reached.
+    fn contents(&self) -> Result<Option<Watch>> {
+        let Some(audited) = &self.audited else { return Ok(None) };
+        if self.stream().status()? != CaptureStatus::Active(audited.capture) {
+            return Ok(audited.contents.clone());
         }
-        self.recorder.seal()?;
-        self.conclude(Some(&stream.contents()?), outputs)
+        Ok(Some(Arc::new(self.stream().contents()?.into())))
     }
 }
 

@@ -5,15 +5,22 @@ use std::fmt;
 use bytemuck::Pod;
 
 use super::{CaptureOptions, Claims, Graph, Outputs};
-use crate::device::{CaptureId, CaptureStatus, Contents, OwnCapture, Watch};
-use crate::pool::{Kind, Recorder, Script};
-use crate::report::{Audit, Coverage, Severity};
+use crate::device::{CaptureId, CaptureStatus, OwnCapture, Watch};
+use crate::pool::{Kind, Lifetimes, Recorder, RecorderOptions};
 use crate::{Buffer, Checks, Error, Pool, Result, Stream};
 
 /// A capture, or a warm-up, that is under way.
 pub struct Capture {
     pub(super) recorder: Recorder,
     stream: Stream,
+    pool: Pool,
+}
+
+/// A capture that is to be audited.
+pub(super) struct Audited {
+    pub capture: CaptureId,
+    /// Where the graph's contents will be once the capture has ended, provided that graphpool ends it.
+    pub contents: Option<Watch>,
 }
 
 impl Capture {
@@ -22,11 +29,13 @@ impl Capture {
         stream: &Stream,
         kind: Kind,
         options: &CaptureOptions,
+        is_rehearsal: bool,
     ) -> Result<Self> {
-        let mut recorder =
-            Recorder::open(pool, stream, kind, options.name.as_deref(), options.stacks)?;
-        recorder.lenient = options.lenient;
-        Ok(Self { recorder, stream: stream.clone() })
+        let CaptureOptions { stacks, lenient, .. } = *options;
+        let transient = options.transient == Some(true) && kind != Kind::Attached;
+        let recording = RecorderOptions { kind, stacks, lenient, is_rehearsal, transient };
+        let recorder = pool.record(Some(stream), options.name.as_deref(), recording)?;
+        Ok(Self { recorder, stream: stream.clone(), pool: pool.clone() })
     }
 
     /// Routes real work on `stream` to `pool`, until [`finish_warm_up`](Self::finish_warm_up) or a drop.
@@ -34,38 +43,36 @@ impl Capture {
         pool: &Pool,
         stream: &Stream,
         options: &CaptureOptions,
-        logged: bool,
+        is_rehearsal: bool,
     ) -> Result<Self> {
         pool.allocator().device().check_stream(stream)?;
         stream.refuse_capture("warm up")?;
-        let capture = Self::open(pool, stream, Kind::WarmUp, options)?;
-        if logged {
-            capture.recorder.begin_log();
-        }
+        let capture = Self::open(pool, stream, Kind::WarmUp, options, is_rehearsal)?;
         capture.route()?;
         Ok(capture)
     }
 
-    /// Checks for leaks, and returns the script if there is one.
-    pub(crate) fn finish_warm_up(
-        self,
-        outputs: &impl Outputs,
-        transient: bool,
-    ) -> Result<Option<Script>> {
-        self.recorder.seal()?;
-        self.claim(outputs);
-        self.recorder.excuse_forks();
-        self.check()?;
-        let script = self.recorder.end_log();
-        self.recorder.finish_warm_up(transient);
-        Ok(script)
+    /// Checks for leaks. A rehearsal that has kept to one stream also returns its blocks' lifetimes.
+    pub(crate) fn finish_warm_up(&self, outputs: &impl Outputs) -> Result<Option<Lifetimes>> {
+        let ((), finished) = self.recorder.finish(&Claims::of(outputs), || Ok(((), None)))?;
+        Ok(finished.lifetimes)
     }
 
-    /// Starts routing. For a capture that is to be audited, returns where its contents will be.
-    pub(super) fn route(&self) -> Result<Option<(CaptureId, Option<Watch>)>> {
-        let capture =
-            self.recorder.route(&self.stream)?.filter(|_| self.recorder.checks() > Checks::Off);
-        Ok(capture.map(|capture| (capture, self.stream.watch(capture))))
+    /// Starts sending the capture's allocations to its pool.
+    pub(super) fn route(&self) -> Result<Option<Audited>> {
+        let capture = self.recorder.route(&self.stream)?;
+        let audited = capture.filter(|_| self.recorder.checks() > Checks::Off);
+        Ok(audited.map(|capture| Audited { capture, contents: self.stream.watch(capture) }))
+    }
+
+    /// Calls a capture's `body`, and fails if that has invalidated the capture.
+    pub(super) fn run<T>(&self, body: impl FnOnce(&Self) -> Result<T>) -> Result<T> {
+        let outputs = body(self);
+        // If event tracking has broken the capture, the body's own error is only a symptom.
+        self.refuse_event_tracking()?;
+        let outputs = outputs?;
+        self.stream.capture_id()?;
+        Ok(outputs)
     }
 
     /// Fails if the capture has been invalidated, and cudarc's event tracking is the likely cause.
@@ -75,26 +82,6 @@ impl Capture {
         if is_broken { Err(Error::EventTracking) } else { Ok(()) }
     }
 
-    /// Audits the graph's `contents`, and checks for leaks.
-    pub(super) fn conclude(
-        &self,
-        contents: Option<&Contents>,
-        outputs: &(impl Outputs + ?Sized),
-    ) -> Result<Audit> {
-        let audit = self.recorder.audit(contents);
-        self.claim(outputs);
-        self.check()?;
-        if audit.severity() == Some(Severity::Error) && !self.recorder.lenient {
-            return Err(Error::Audit(Box::new(audit)));
-        }
-        let is_expected =
-            audit.coverage == Coverage::Complete || self.recorder.checks() == Checks::Off;
-        if !audit.is_clean() || !is_expected {
-            tracing::warn!("{audit}");
-        }
-        Ok(audit)
-    }
-
     /// The stream that the capture began on.
     pub fn stream(&self) -> &Stream {
         &self.stream
@@ -102,24 +89,24 @@ impl Capture {
 
     /// The pool that it goes into.
     pub fn pool(&self) -> &Pool {
-        self.recorder.pool()
+        &self.pool
     }
 
     /// Whether the work runs for real, in [`Pool::warm_up`].
     pub fn is_warm_up(&self) -> bool {
-        self.recorder.is_warm_up()
+        self.recorder.options().kind == Kind::WarmUp
     }
 
     /// Whether this run is only to learn from, in [`Pool::rehearse`] or a tree's warm-up.
     pub fn is_rehearsal(&self) -> bool {
-        self.recorder.is_rehearsal()
+        self.recorder.options().is_rehearsal
     }
 
     /// Drops an earlier output of the pool, so that this graph can reuse its bytes. A rehearsal leaves it there
     /// for the next run, and plans as if it had gone.
     pub fn release(&self, output: &mut Option<Buffer>) {
         match output {
-            Some(output) if self.is_rehearsal() => self.recorder.log_as_freed(output),
+            Some(output) if self.is_rehearsal() => self.recorder.pretend_freed(output),
             _ => *output = None,
         }
     }
@@ -152,11 +139,12 @@ impl Capture {
     /// so they are a constant. In a warm-up this is [`Buffer::write`].
     pub fn upload<T: Pod>(&self, buffer: &Buffer, values: &[T]) -> Result<()> {
         buffer.check_len(size_of_val(values))?;
-        let (address, bytes) = (buffer.address_on(&self.stream)?, bytemuck::cast_slice(values));
-        match self.pool().allocator().capture_upload(&self.stream, address, bytes)? {
-            true => Ok(()),
-            false => buffer.write(&self.stream, values),
+        let address = buffer.address_on(&self.stream)?;
+        let bytes = bytemuck::cast_slice(values);
+        if self.pool.allocator().capture_upload(&self.stream, address, bytes)? {
+            return Ok(());
         }
+        buffer.write(&self.stream, values)
     }
 
     /// Runs the leak check now, in constant time: every live block of the pool must be an output
@@ -208,32 +196,32 @@ impl Pool {
         self.allocator().device().check_stream(stream)?;
         stream.check_capturable()?;
         // Each early return, and a panic, rolls back by dropping these two.
-        let capture = Capture::open(self, stream, Kind::Own, &options)?;
+        let capture = Capture::open(self, stream, Kind::Own, &options, false)?;
         let driver = OwnCapture::begin(stream, options.mode)?;
-        let watch = capture.route()?.and_then(|(_, watch)| watch);
+        let contents = capture.route()?.and_then(|audited| audited.contents);
 
-        let outputs = body(&capture);
+        let outputs = capture.run(body)?;
 
-        capture.refuse_event_tracking()?;
-        let outputs = outputs?;
-        stream.capture_id()?;
-        capture.recorder.seal()?;
-        let strays = capture.recorder.strays();
-        let free_bytes = || strays.and_then(|_| stream.device().free_bytes().ok());
-        let (before, graph) = (free_bytes(), driver.end()?);
-        let driver_bytes =
-            before.zip(free_bytes()).map(|(before, after)| before.saturating_sub(after));
-        let contents = watch.as_ref().and_then(|watch| watch.get());
-        let audit = capture.conclude(contents, &outputs)?;
-        if contents.map_or(graph.nodes(), |contents| contents.nodes.len()) == 0 {
+        let recorder = &capture.recorder;
+        let is_planned = recorder.is_planned();
+        let end = || {
+            let free_bytes = || is_planned.then(|| stream.device().free_bytes().ok()).flatten();
+            let before = free_bytes();
+            let raw = driver.end()?;
+            let taken =
+                before.zip(free_bytes()).map(|(before, after)| before.saturating_sub(after));
+            Ok(((raw, taken), contents.clone()))
+        };
+        let ((raw, driver_bytes), mut finished) = recorder.finish(&Claims::of(&outputs), end)?;
+        let contents = contents.as_ref().and_then(|contents| contents.get());
+        if contents.map_or(raw.nodes(), |contents| contents.nodes.len()) == 0 {
             tracing::warn!(
-                graph = &**capture.recorder.name(),
+                graph = &**recorder.name(),
                 "the captured graph is empty: was its work sent to another stream?"
             );
         }
-        let constants = capture.recorder.take_constants();
-        let replayer = capture.recorder.into_replayer(graph, options.transient == Some(true));
-        Ok((Graph { replayer, audit, constants, strays, driver_bytes }, outputs))
+        let replayer = recorder.replayer(raw, &mut finished);
+        Ok((Graph::new(self, replayer, finished, driver_bytes), outputs))
     }
 
     /// Runs `body` for real, with what it allocates on `stream` taken from this pool.
@@ -259,18 +247,18 @@ impl Pool {
         self.run_warm_up(stream, &options, false, body).map(|(outputs, _)| outputs)
     }
 
-    /// If it is to be `logged` and keeps to one stream, this also returns its script.
+    /// A rehearsal that keeps to one stream also returns its blocks' lifetimes.
     pub(super) fn run_warm_up<T: Outputs>(
         &self,
         stream: &Stream,
         options: &CaptureOptions,
-        logged: bool,
+        is_rehearsal: bool,
         body: impl FnOnce(&Capture) -> Result<T>,
-    ) -> Result<(T, Option<Script>)> {
-        let capture = Capture::begin_warm_up(self, stream, options, logged)?;
+    ) -> Result<(T, Option<Lifetimes>)> {
+        let capture = Capture::begin_warm_up(self, stream, options, is_rehearsal)?;
         let outputs = body(&capture)?;
-        let script = capture.finish_warm_up(&outputs, options.transient == Some(true))?;
-        Ok((outputs, script))
+        let lifetimes = capture.finish_warm_up(&outputs)?;
+        Ok((outputs, lifetimes))
     }
 }
 

@@ -10,7 +10,7 @@ pub struct CaptureOptions {
     pub(super) stacks: bool,
     pub(super) lenient: bool,
     pub(super) dry_rehearsal: bool,
-    /// `None` leaves it to whoever captures.
+    /// `None` unless the user has chosen, since the default differs in a `GraphSet`.
     pub(super) transient: Option<bool>,
     pub(super) mode: CaptureMode,
 }
@@ -34,13 +34,15 @@ impl CaptureOptions {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Whether each allocation takes a stack for leak reports; it does by default. Without stacks a report still gives each block's size and call site.
+    /// Whether each allocation takes a stack for leak reports; it does by default. Without stacks a report
+    /// still gives each block's size and call site.
     pub fn stacks(self, stacks: bool) -> Self {
         Self { stacks, ..self }
     }
 
     /// Whether later captures may reuse the outputs' bytes. Except in a [`GraphSet`](crate::GraphSet),
-    /// by default they may not, and the outputs are *held*. Using either kind after it has been overwritten is an error.
+    /// by default they may not, and the outputs are *held*. Using either kind after it has been
+    /// overwritten is an error.
     ///
     /// Raw addresses, and the outputs of an attached capture, are always held.
     pub fn transient(self, transient: bool) -> Self {

@@ -46,7 +46,7 @@ impl std::fmt::Debug for Claims {
 impl Claims {
     /// Claims the block that starts at `address`. The address 0 claims nothing.
     pub fn address(&mut self, address: u64) {
-        self.0.extend(Claim::address(address));
+        self.0.extend(Claim::of_address(address));
     }
 
     pub(super) fn of(outputs: &(impl Outputs + ?Sized)) -> Vec<Claim> {
@@ -59,7 +59,9 @@ impl Claims {
 impl FromIterator<u64> for Claims {
     fn from_iter<I: IntoIterator<Item = u64>>(addresses: I) -> Self {
         let mut claims = Self::default();
-        addresses.into_iter().for_each(|address| claims.address(address));
+        for address in addresses {
+            claims.address(address);
+        }
         claims
     }
 }
@@ -73,7 +75,7 @@ impl Outputs for Claims {
 
 impl Outputs for Buffer {
     fn claim(&self, claims: &mut Claims) {
-        claims.0.extend(self.as_claim());
+        claims.0.extend(Claim::of_buffer(self));
     }
 }
 

@@ -2,17 +2,17 @@
 
 use std::fmt;
 
-use super::{Capture, CaptureOptions, Graph, Outputs};
+use super::{Capture, CaptureOptions, Claims, Graph, Outputs};
 use crate::device::OwnCapture;
-use crate::pool::{Kind, Script};
+use crate::pool::{Kind, Lifetimes, Prospect};
 use crate::report::Estimate;
-use crate::{Error, Pool, Result, Stream};
+use crate::{Pool, Result, Stream};
 
 /// What one run of a closure has allocated and freed, and the options to capture it with. It holds no device
 /// memory.
 #[derive(Clone)]
 pub struct Rehearsal {
-    script: Script,
+    lifetimes: Lifetimes,
     options: CaptureOptions,
 }
 
@@ -61,21 +61,23 @@ impl Pool {
     ) -> Result<Rehearsal> {
         self.allocator().device().check_stream(stream)?;
         stream.check_capturable()?;
-        if options.dry_rehearsal {
-            let script = self.rehearse_captured(stream, &options, body)?;
-            return self.trim().map(|_| Rehearsal { script, options });
-        }
-        let (outputs, script) = self.run_warm_up(stream, &options, true, &mut body)?;
-        drop(outputs);
-        let script = match script {
-            Some(script) => self.trim().map(|_| script)?,
-            None => {
-                let script = self.rehearse_captured(stream, &options, body)?;
-                // What the warm-up allocated on the other streams went to the default pool.
-                self.allocator().trim().map(|_| script)?
-            }
+        let learnt = if options.dry_rehearsal {
+            None
+        } else {
+            self.run_warm_up(stream, &options, true, &mut body)?.1
         };
-        Ok(Rehearsal { script, options })
+        let has_forked = learnt.is_none() && !options.dry_rehearsal;
+        let lifetimes = match learnt {
+            Some(lifetimes) => lifetimes,
+            None => self.rehearse_captured(stream, &options, body)?,
+        };
+        if has_forked {
+            // What the warm-up allocated on its other streams went to the default pool.
+            self.allocator().trim()?;
+        } else {
+            self.trim()?;
+        }
+        Ok(Rehearsal { lifetimes, options })
     }
 
     fn rehearse_captured<T: Outputs>(
@@ -83,19 +85,13 @@ impl Pool {
         stream: &Stream,
         options: &CaptureOptions,
         body: impl FnOnce(&Capture) -> Result<T>,
-    ) -> Result<Script> {
-        let capture = Capture::open(self, stream, Kind::Own, options)?;
+    ) -> Result<Lifetimes> {
+        let capture = Capture::open(self, stream, Kind::Own, options, true)?;
         let _never_ended = OwnCapture::begin(stream, options.mode)?;
-        capture.recorder.begin_log();
         capture.route()?;
-        let outputs = body(&capture);
-        capture.refuse_event_tracking()?;
-        let outputs = outputs?;
-        stream.capture_id()?;
-        capture.recorder.seal()?;
-        capture.claim(&outputs);
-        capture.check()?;
-        capture.recorder.end_log().ok_or(Error::NotCapturing)
+        let outputs = capture.run(body)?;
+        let ((), finished) = capture.recorder.finish(&Claims::of(&outputs), || Ok(((), None)))?;
+        Ok(finished.lifetimes.unwrap_or_default())
     }
 
     /// Like [`capture_with`](Self::capture_with), with each block where a plan from `rehearsal` puts it.
@@ -111,7 +107,7 @@ impl Pool {
         stream.check_capturable()?;
         self.trim()?;
         self.capture_with(stream, rehearsal.options.clone(), |capture| {
-            capture.recorder.follow(&rehearsal.script, rehearsal.holds_outputs())?;
+            capture.recorder.follow(&rehearsal.lifetimes, rehearsal.holds_outputs())?;
             body(capture)
         })
     }
@@ -124,14 +120,12 @@ impl Pool {
         &self,
         rehearsals: impl IntoIterator<Item = &'a Rehearsal>,
     ) -> Result<Estimate> {
-        let prospect = |rehearsal: &'a Rehearsal| {
-            (
-                rehearsal.options.name.as_deref().unwrap_or_default(),
-                &rehearsal.script,
-                rehearsal.holds_outputs(),
-            )
+        let prospect = |rehearsal: &'a Rehearsal| Prospect {
+            name: rehearsal.options.name.as_deref().unwrap_or_default(),
+            lifetimes: &rehearsal.lifetimes,
+            holds_outputs: rehearsal.holds_outputs(),
         };
-        self.project(&rehearsals.into_iter().map(prospect).collect::<Vec<_>>())
+        self.estimate_for(&rehearsals.into_iter().map(prospect).collect::<Vec<_>>())
     }
 }
 

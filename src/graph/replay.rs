@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::pool::{Constant, Replayer};
+use crate::pool::{Constant, Finished, Replayer};
 use crate::report::{Audit, Pinned, Upload};
 use crate::{Buffer, Pool, Result, Stream};
 
@@ -10,14 +10,28 @@ use crate::{Buffer, Pool, Result, Stream};
 ///
 /// It can be dropped at any time, even with replays in flight. Its outputs stay readable.
 pub struct Graph {
-    pub(super) replayer: Replayer,
-    pub(super) audit: Audit,
-    pub(super) constants: Vec<Constant>,
-    pub(super) strays: Option<u64>,
-    pub(super) driver_bytes: Option<u64>,
+    replayer: Replayer,
+    audit: Audit,
+    constants: Vec<Constant>,
+    strays: Option<u64>,
+    driver_bytes: Option<u64>,
+    pool: Pool,
 }
 
 impl Graph {
+    pub(super) fn new(
+        pool: &Pool,
+        replayer: Replayer,
+        Finished { audit, constants, strays, .. }: Finished,
+        driver_bytes: Option<u64>,
+    ) -> Self {
+        Self { replayer, audit, constants, strays, driver_bytes, pool: pool.clone() }
+    }
+
+    pub(super) fn into_replayer(self) -> Replayer {
+        self.replayer
+    }
+
     /// Queues one run of the graph on `stream`, which need not be the one it was captured on.
     ///
     /// The run waits for the pool's previous one, and for the streams that have used the pool's outputs
@@ -66,7 +80,7 @@ impl Graph {
 
     /// The pool that it was captured into.
     pub fn pool(&self) -> &Pool {
-        self.replayer.pool()
+        &self.pool
     }
 }
 

@@ -3,15 +3,18 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
-use parking_lot::Mutex;
-
-use super::block::Request;
-use super::core::Core;
-use super::{Backing, Buffer, Checks, Stats, directory, reclaim, routes};
-use crate::history::Context;
-use crate::{Device, Result, Stream};
+use super::capture::uploads;
+use super::engine::{self, AllocatorHandle, Core, Failure, PoolHandle};
+use super::inspect::{self, Balance, FailedRequest, Observer, Observers};
+use super::lane::{self, Shared, Taken, directory};
+use super::memory::Request;
+use super::{Backing, Buffer, Checks, Pool, PoolOptions, Stats};
+use crate::history::{Context, Contexts, Control, HistoryOptions, SnapshotOptions};
+use crate::report::Retained;
+use crate::snapshot::Snapshot;
+use crate::sync::{Mutex, rank};
+use crate::{Device, Error, Result, Stream, environment};
 
 /// A caching, stream-ordered allocator for one device. Clones are the same allocator, and any thread
 /// can use one.
@@ -26,19 +29,21 @@ use crate::{Device, Result, Stream};
 /// # Ok::<(), graphpool::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Allocator(Arc<Handle>);
-
-struct Handle(Arc<Core>);
+pub struct Allocator {
+    handle: Arc<AllocatorHandle>,
+    observers: Arc<Observers>,
+}
 
 impl Allocator {
     /// The process-wide allocator for GPU `ordinal`, or for the host device if there is no GPU. See
     /// [`Device::open`].
     ///
-    /// It is an error if `GRAPHPOOL_CHECKS` names no level of [`Checks`]. [`new`](Self::new) only logs that.
+    /// It is an error if `GRAPHPOOL_CHECKS` names no level of [`Checks`].
     pub fn for_device(ordinal: usize) -> Result<Self> {
-        static ALL: Mutex<BTreeMap<usize, Allocator>> = Mutex::new(BTreeMap::new());
+        static ALL: Mutex<rank::DefaultAllocators, BTreeMap<usize, Allocator>> =
+            Mutex::new(BTreeMap::new());
         let device = Device::open(ordinal)?;
-        Checks::from_environment()?;
+        environment::checks()?;
         Ok(ALL.lock().entry(ordinal).or_insert_with(|| Self::new(&device)).clone())
     }
 
@@ -46,24 +51,40 @@ impl Allocator {
     ///
     /// When its last handle, pool, graph and block have gone, the drop that ends it waits for its
     /// streams and releases its memory.
+    ///
+    /// If `GRAPHPOOL_CHECKS` names no level of [`Checks`], each allocation and capture is an error.
     pub fn new(device: &Device) -> Self {
         Self::with_backing(device, Backing::default())
     }
 
     /// Like [`new`](Self::new), with `backing` for every pool that does not choose its own.
     pub fn with_backing(device: &Device, backing: Backing) -> Self {
-        let checks = Checks::from_environment().inspect_err(|error| tracing::error!(%error));
-        Self(Arc::new(Handle(Core::new(device, backing, checks.unwrap_or(Checks::BUILT_IN)))))
+        Self { handle: Arc::new(AllocatorHandle::new(device, backing)), observers: Arc::default() }
     }
 
     #[inline]
-    pub(super) fn core(&self) -> &Arc<Core> {
-        &self.0.0
+    pub(super) fn core(&self) -> &Core {
+        self.handle.core()
+    }
+
+    #[inline]
+    pub(super) fn shared(&self) -> &Shared {
+        self.handle.shared()
     }
 
     /// The device whose memory this hands out.
     pub fn device(&self) -> &Device {
-        &self.core().device
+        self.shared().device()
+    }
+
+    /// A new private pool. It takes no device memory until a capture allocates from it.
+    pub fn private_pool(&self) -> Pool {
+        self.private_pool_with(PoolOptions::default())
+    }
+
+    /// Like [`private_pool`](Self::private_pool), with options.
+    pub fn private_pool_with(&self, options: PoolOptions) -> Pool {
+        Pool::new(self.clone(), PoolHandle::new(&self.handle, options))
     }
 
     /// Allocates `bytes` for work on `stream`, aligned to 512 bytes. The contents are arbitrary.
@@ -73,9 +94,9 @@ impl Allocator {
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Buffer> {
         // The two paths meet in plain values, which stay in registers.
-        let (block, address) = match self.core().take_cached::<false>(bytes, stream) {
+        let (block, address) = match lane::take_cached::<false>(self.shared(), bytes, stream) {
             Some(taken) => taken,
-            None => match self.core().allocate(Request::new(bytes), stream)? {
+            None => match self.allocate_slowly(Request::new(bytes), stream)? {
                 Some(taken) => taken,
                 None => return Ok(Buffer::new(None, 0)),
             },
@@ -83,7 +104,24 @@ impl Allocator {
         Ok(Buffer::new(Some((block, address)), bytes))
     }
 
-    /// Allocates a block in a capture, which is to be written before each replay begins.
+    /// Allocates a block, or nothing for zero bytes, and tells the observers if memory runs out.
+    #[cold]
+    pub(super) fn allocate_slowly(
+        &self,
+        request: Request,
+        stream: &Stream,
+    ) -> Result<Option<Taken>> {
+        self.core().allocate(request, stream).map_err(|failure| match failure {
+            Failure::OutOfMemory { report, lane } => {
+                self.observers.announce(self.core(), &report, lane, request.site);
+                Error::OutOfMemory(report)
+            }
+            Failure::Other(error) => error,
+        })
+    }
+
+    /// Allocates a block in a capture, which is to be written before each replay begins. If it is to be
+    /// `planned` around, it goes where a plan can see it.
     #[track_caller]
     pub(crate) fn allocate_input(
         &self,
@@ -92,7 +130,7 @@ impl Allocator {
         planned: bool,
     ) -> Result<Buffer> {
         let request = Request { filled: true, planned, ..Request::new(bytes) };
-        Ok(Buffer::new(self.core().allocate(request, stream)?, bytes))
+        Ok(Buffer::new(self.allocate_slowly(request, stream)?, bytes))
     }
 
     /// Runs `body` with this thread's allocations served from the default pool, even in a capture.
@@ -100,7 +138,7 @@ impl Allocator {
     /// This is for what is made lazily and meant to last, such as a library's workspace. The leak
     /// check passes over these blocks, and the graph under capture keeps their bytes while it lives.
     pub fn persistent<T>(&self, body: impl FnOnce() -> T) -> T {
-        routes::with_persistent(body)
+        lane::with_persistent(body)
     }
 
     /// Queues a copy of `source` into a new buffer of the default pool, which no replay overwrites.
@@ -108,26 +146,50 @@ impl Allocator {
     pub fn copy_out(&self, source: &Buffer, stream: &Stream) -> Result<Buffer> {
         source.address_on(stream)?;
         let request = Request::new(source.len());
-        let slowly = || self.persistent(|| self.core().allocate(request, stream));
-        let cached = self.core().take_cached::<false>(source.len(), stream);
-        let copy = Buffer::new(cached.map_or_else(slowly, |taken| Ok(Some(taken)))?, source.len());
+        let taken = match lane::take_cached::<false>(self.shared(), source.len(), stream) {
+            Some(taken) => Some(taken),
+            None => self.persistent(|| self.allocate_slowly(request, stream))?,
+        };
+        let copy = Buffer::new(taken, source.len());
         copy.copy_from(stream, source).map(|()| copy)
     }
 
-    /// [`Buffer::address_on`] for several buffers, with no lock for those that were allocated on `stream`.
+    /// Does [`Buffer::address_on`] for several buffers, with no lock for those that were allocated on
+    /// `stream`.
     #[inline]
     pub(crate) fn addresses_on(&self, stream: &Stream) -> impl Fn(&Buffer) -> Result<u64> {
-        let core = self.core();
-        let is_plain = !core.routes.any()
-            && !core.discards.load(Ordering::Relaxed)
-            && *stream.device() == core.device;
-        let home = directory::recent_lane_for(core.id, stream.key()).filter(|_| is_plain);
-        move |buffer| match buffer.block {
+        let shared = self.shared();
+        let needs_no_check = !shared.routes().any()
+            && !shared.sleep_barrier().has_sleepers()
+            && !shared.has_discarded()
+            && stream.device() == shared.device();
+        let home = directory::recent_lane_for(shared.id(), stream.key()).filter(|_| needs_no_check);
+        move |buffer| match buffer.block() {
             Some(block) if Some(block.lane) == home => Ok(buffer.address()),
             _ => buffer.address_on(stream),
         }
     }
 
+    /// Whether `stream` is capturing, and if it is, whether that is into a pool.
+    #[cfg(feature = "hook")]
+    pub(crate) fn is_pooled(&self, stream: &Stream) -> Result<Option<bool>> {
+        let routes = self.shared().routes();
+        Ok(stream.capture_id()?.map(|capture| routes.target_of_capture(capture).is_some()))
+    }
+
+    /// If `stream` is capturing into a pool, captures a copy of `bytes` to `address`. Says whether it has.
+    pub(crate) fn capture_upload(
+        &self,
+        stream: &Stream,
+        address: u64,
+        bytes: &[u8],
+    ) -> Result<bool> {
+        uploads::capture_upload(self.shared(), stream, address, bytes)
+    }
+}
+
+/// # Giving memory back
+impl Allocator {
     /// Gives all idle memory back to the device, and returns how many bytes that was.
     ///
     /// It waits for the streams that used that memory, never for the whole device, and is safe
@@ -135,15 +197,15 @@ impl Allocator {
     pub fn trim(&self) -> Result<u64> {
         let device = self.device();
         device.sweep();
-        reclaim::trim_orphans(device);
+        engine::trim_orphans(device);
         let mut released = 0;
-        // What a graph has kept may itself own memory.
+        // What a graph has kept may itself own memory, so this goes on until nothing more is dropped.
         loop {
-            let result = self.core().trim();
-            let again = device.sweep();
+            let trimmed = self.core().trim();
+            let has_dropped_values = device.sweep();
             Context::sweep();
-            released += result?;
-            if !again {
+            released += trimmed?;
+            if !has_dropped_values {
                 return Ok(released);
             }
         }
@@ -155,56 +217,171 @@ impl Allocator {
         Ok(self.core().trim_closed_pools()?)
     }
 
-    /// Sets how much is checked, and returns the level that it was. Blocks and captures that exist
-    /// already keep to the level that they began at.
-    pub fn set_checks(&self, checks: Checks) -> Checks {
-        self.core().checks.replace(checks)
-    }
-
-    /// How much is checked.
-    pub fn checks(&self) -> Checks {
-        self.core().checks.get()
-    }
-
     /// Caps [`Stats::reserved_bytes`], or lifts the cap. Lowering it releases nothing by itself.
     pub fn set_limit(&self, bytes: Option<u64>) {
-        self.core().limit.store(bytes.unwrap_or(u64::MAX), Ordering::Relaxed);
+        self.shared().set_limit(bytes);
     }
 
     /// The cap on reserved bytes, if there is one.
     pub fn limit(&self) -> Option<u64> {
-        self.core().limit()
+        self.shared().limit()
     }
 
-    /// The most that it could reserve: its limit, or the whole device.
+    /// The most that the allocator could reserve: its limit, or the whole device.
     pub(crate) fn ceiling(&self) -> u64 {
-        self.core().ceiling()
+        self.shared().ceiling()
     }
 
+    /// Like [`Pool::sleep`], for the default pool and every private pool that is not made of segments.
+    /// Allocating is then an error too.
+    pub fn sleep(&self) -> Result<u64> {
+        self.core().sleep_all()
+    }
+
+    /// Like [`Pool::wake`], for every pool.
+    #[track_caller]
+    pub fn wake(&self) -> Result<()> {
+        self.core().wake_all(Request::new(0))
+    }
+}
+
+/// # Checks
+impl Allocator {
+    /// Sets how much is checked, and returns the level that it was. Blocks and captures that exist
+    /// already keep to the level that they began at.
+    pub fn set_checks(&self, checks: Checks) -> Checks {
+        self.core().set_checks(checks)
+    }
+
+    /// How much is checked.
+    pub fn checks(&self) -> Checks {
+        self.shared().checks()
+    }
+
+    /// Waits for the work that uses this allocator's memory, and reports what it has done wrong.
+    ///
+    /// That is an [`Error::Corruption`] for any overrun or stale read since the last such report. Only
+    /// blocks that were allocated at [`Checks::Full`] can show one, and with none of those this does
+    /// nothing.
+    pub fn verify(&self) -> Result<()> {
+        engine::verify(self.core())
+    }
+
+    /// Checks the allocator's own bookkeeping, and describes the first thing that is wrong with it. This
+    /// looks at every block, and is for graphpool's tests.
+    #[doc(hidden)]
+    pub fn validate(&self) -> Result<(), String> {
+        self.core().validate()
+    }
+
+    /// Lets go of all that has been dropped, waiting for streams as needed, and counts what is left.
+    pub(crate) fn balance(&self) -> Result<Balance> {
+        Balance::take(self.core())
+    }
+
+    /// The blocks that have been allocated, and the pools that have grown, since `start`.
+    pub(crate) fn retained_since(&self, start: &Balance) -> Retained {
+        inspect::retained::since(self.core(), start)
+    }
+}
+
+/// # Statistics, history and snapshots
+impl Allocator {
     /// The statistics of all pools together.
     ///
     /// This adds up one set of counters for each stream and private pool. It looks at no block, and
     /// takes no lock that the fast path needs.
     pub fn stats(&self) -> Stats {
-        self.core().ledger.stats()
+        self.core().stats()
     }
 
     /// The statistics of the default pool alone.
     pub fn default_pool_stats(&self) -> Stats {
-        self.core().default_ledger.stats()
+        self.core().default_pool_stats()
     }
 
     /// Lowers the peaks in [`stats`](Self::stats) and
     /// [`default_pool_stats`](Self::default_pool_stats) to the current values.
     pub fn reset_peaks(&self) {
-        self.core().ledger.reset_peaks();
-        self.core().default_ledger.reset_peaks();
+        self.core().reset_peaks();
     }
-}
 
-impl Drop for Handle {
-    fn drop(&mut self) {
-        self.0.orphan();
+    /// Sets what the [history](crate::history) records, and returns the settings that it had.
+    ///
+    /// The events so far stay, as far as the new bounds allow. Turning it off discards them; to
+    /// keep them, [pause](Self::pause_history) it.
+    pub fn set_history(&self, options: impl Into<HistoryOptions>) -> HistoryOptions {
+        inspect::history::set_options(self.core(), options.into())
+    }
+
+    /// The history's settings.
+    pub fn history(&self) -> HistoryOptions {
+        self.shared().history().control().options
+    }
+
+    /// Stops recording, and keeps the events so far. Calls then cost what they do with no history.
+    ///
+    /// The history stays consistent: it still follows segments and the blocks that it has seen, and
+    /// on resuming it learns of the new blocks that remain.
+    pub fn pause_history(&self) {
+        self.control_history(|control| control.paused = true);
+    }
+
+    /// Ends a pause. A schedule's idle steps stay idle.
+    pub fn resume_history(&self) {
+        self.control_history(|control| control.paused = false);
+    }
+
+    /// Puts `note` on every thread's events from now on, as PyTorch's `user_metadata`. An empty one
+    /// ends that. This does nothing while the history is off.
+    pub fn set_history_note(&self, note: &str) {
+        self.shared().history().set_note(note);
+    }
+
+    /// Changes anything about the history but its options.
+    pub(crate) fn control_history<T>(&self, change: impl FnOnce(&mut Control) -> T) -> T {
+        inspect::history::control(self.core(), change)
+    }
+
+    /// The segments and blocks of every pool, and the [history](crate::history) that led to them.
+    ///
+    /// It makes no call to the device, so it is safe during captures. The first snapshot that has
+    /// stacks reads the program's debug information.
+    pub fn snapshot(&self) -> Snapshot {
+        self.snapshot_with(SnapshotOptions::default())
+    }
+
+    /// Like [`snapshot`](Self::snapshot), with options.
+    pub fn snapshot_with(&self, options: SnapshotOptions) -> Snapshot {
+        self.snapshot_and_contexts(options).0
+    }
+
+    /// A snapshot, and the framework's own stacks for its blocks and events.
+    pub(crate) fn snapshot_and_contexts(&self, options: SnapshotOptions) -> (Snapshot, Contexts) {
+        inspect::snapshot::take(self.core(), options, None)
+    }
+
+    /// Calls `callback` each time that a request fails for want of memory, until the result is dropped.
+    ///
+    /// It runs on the thread that asked, before anything has unwound and with no lock held, so it
+    /// can use the allocator. It is not called for its own requests. The request fails whatever it
+    /// does, and a panic in it is caught.
+    ///
+    /// ```
+    /// # let alloc = graphpool::Allocator::for_device(0)?;
+    /// # let stream = alloc.device().new_stream()?;
+    /// let (sender, snapshots) = std::sync::mpsc::channel();
+    /// let _observer = alloc.on_out_of_memory(move |failed| _ = sender.send(failed.snapshot()));
+    /// alloc.set_limit(Some(1 << 20));
+    /// assert!(alloc.allocate(2 << 20, &stream).is_err());
+    /// assert_eq!(snapshots.recv().unwrap().out_of_memory.unwrap().request, 2 << 20);
+    /// # Ok::<(), graphpool::Error>(())
+    /// ```
+    pub fn on_out_of_memory(
+        &self,
+        callback: impl Fn(&FailedRequest<'_>) + Send + Sync + 'static,
+    ) -> Observer {
+        self.observers.add(Arc::new(callback))
     }
 }
 

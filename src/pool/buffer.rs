@@ -2,18 +2,19 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::panic::Location;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 
-use super::allocate::Taken;
-use super::block::{BlockId, BlockRef, Slot};
-use super::core::Core;
-use super::free::disown;
-use super::guards::{OriginId, note_origin};
-use super::lane::{Lane, LaneRef};
-use crate::device::Transfer;
-use crate::{Error, Result, Stream};
+use super::engine::disown;
+use super::guards::{CloneId, CloneOrigin};
+use super::lane::{Access, BlockRef, Lane, LaneGuard, LaneRef, Shared, Taken};
+use super::memory::{BlockId, Extras, Slot};
+use super::options::{Backing, OnSleep};
+use crate::device::{Stream, Transfer};
+use crate::history::Stack;
+use crate::{AddressProblem, Error, Result};
 
 /// A shared owner of one block of device memory, or of a [`view`](Self::view) of one. The block is
 /// freed when the last clone or view is dropped, which is safe on any thread and at any time.
@@ -22,28 +23,11 @@ use crate::{Error, Result, Stream};
 /// is unwritten or overwritten. They do not order work between streams: use [`Stream::wait_for`].
 pub struct Buffer {
     /// `None` if zero bytes were allocated.
-    pub(super) block: Option<BlockRef>,
+    block: Option<BlockRef>,
     address: u64,
     len: usize,
-    /// For a clone of a guarded block, the entry that says where it was made.
-    origin: Option<OriginId>,
-}
-
-/// An output's block. It is known by its address alone unless it came from a [`Buffer`].
-#[derive(Clone, Copy)]
-pub(crate) struct Claim {
-    pub(super) address: u64,
-    pub(super) block: Option<BlockRef>,
-}
-
-impl Claim {
-    pub(crate) fn address(address: u64) -> Option<Self> {
-        (address != 0).then_some(Self { address, block: None })
-    }
-
-    pub(crate) fn by_address(&self) -> Self {
-        Self { block: None, ..*self }
-    }
+    /// For a clone of a guarded block, the entry that says where the clone was made.
+    clone_id: Option<CloneId>,
 }
 
 /// A reference to a [`Buffer`] that does not keep it alive. It never comes back to life, not even
@@ -55,15 +39,39 @@ pub struct WeakBuffer {
     len: usize,
 }
 
+/// What another process needs in order to reach a block, by legacy IPC.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IpcHandle {
+    /// The `CUipcMemHandle` of the block's segment, for `cuIpcOpenMemHandle`. A host device's handle
+    /// opens nowhere.
+    pub segment: [u8; 64],
+    /// How far into that the buffer starts.
+    pub offset: u64,
+}
+
 impl Buffer {
+    /// The handle for an owner that the block has counted already.
     #[inline]
     pub(super) fn new(taken: Option<Taken>, len: usize) -> Self {
         Self {
             block: taken.map(|(block, _)| block),
             address: taken.map_or(0, |(_, address)| address),
             len,
-            origin: None,
+            clone_id: None,
         }
+    }
+
+    #[inline]
+    pub(super) fn block(&self) -> Option<BlockRef> {
+        self.block
+    }
+
+    /// Locks the block's lane, if there is a block.
+    #[inline]
+    pub(super) fn lock(&self) -> Option<(LaneGuard, Slot)> {
+        let block = self.block?;
+        Some((block.lane.lock()?, block.slot))
     }
 
     /// The device address, or 0 if no bytes were allocated. This checks and records nothing, so it is
@@ -96,24 +104,18 @@ impl Buffer {
     /// there the check is left to each replay of the new graph.
     #[inline]
     pub fn address_on(&self, stream: &Stream) -> Result<u64> {
-        self.use_on(stream, None)
+        self.use_on(stream, Access::Read)?;
+        Ok(self.address)
     }
 
     #[inline]
-    fn use_on(&self, stream: &Stream, written: Option<u64>) -> Result<u64> {
-        if let Some(block) = self.block
-            && let Some(mut lane) = block.lane.lock()
-        {
-            lane.use_on(block.slot, stream, written)?;
-        }
-        Ok(self.address)
+    fn use_on(&self, stream: &Stream, access: Access) -> Result<()> {
+        self.lock().map_or(Ok(()), |(mut lane, slot)| lane.used(slot, stream, access))
     }
 
     /// A reference that does not keep the block alive.
     pub fn downgrade(&self) -> WeakBuffer {
-        let block = self
-            .block
-            .and_then(|block| Some((block.lane, block.lane.lock()?.blocks.id(block.slot))));
+        let block = self.lock().map(|(lane, slot)| (lane.this(), lane.memory().id(slot)));
         WeakBuffer { block, address: self.address, len: self.len }
     }
 
@@ -124,7 +126,8 @@ impl Buffer {
             return Err(Error::OutOfBounds { range, buffer: self.len });
         }
         let mut view = self.clone();
-        (view.address, view.len) = (self.address + range.start as u64, range.len());
+        view.address += range.start as u64;
+        view.len = range.len();
         Ok(view)
     }
 
@@ -136,25 +139,26 @@ impl Buffer {
 
     /// How many clones and views there are, this one included.
     pub(crate) fn owners(&self) -> Option<u64> {
-        self.block.and_then(|block| Some(block.lane.lock()?.blocks[block.slot].owners))
-    }
-
-    pub(crate) fn as_claim(&self) -> Option<Claim> {
-        self.block.map(|block| Claim { address: self.address, block: Some(block) })
+        self.lock().map(|(lane, slot)| lane.memory()[slot].owners)
     }
 
     /// Queues setting every byte to `byte`. This can be captured.
     pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
-        self.awake(|| self.span_on(stream)?.map_or(Ok(()), |span| Ok(stream.fill(span, byte)?)))
+        self.while_awake(|| match self.span_to_write(stream)? {
+            Some(span) => Ok(stream.fill(span, byte)?),
+            None => Ok(()),
+        })
     }
 
     /// Queues a copy from `source`, which must be as long. This can be captured.
     pub fn copy_from(&self, stream: &Stream, source: &Buffer) -> Result<()> {
         self.check_len(source.len)?;
-        self.awake(|| {
+        self.while_awake(|| {
             let from = source.address_on(stream)?;
-            self.span_on(stream)?
-                .map_or(Ok(()), |span| Ok(stream.copy(&[Transfer { to: span, from }])?))
+            match self.span_to_write(stream)? {
+                Some(to) => Ok(stream.copy(&[Transfer { to, from }])?),
+                None => Ok(()),
+            }
         })
     }
 
@@ -162,9 +166,10 @@ impl Buffer {
     pub fn write<T: Pod>(&self, stream: &Stream, values: &[T]) -> Result<()> {
         self.check_len(size_of_val(values))?;
         stream.refuse_capture("write from host memory")?;
-        let upload =
-            |span: Range<u64>| Ok(stream.upload(span.start, bytemuck::cast_slice(values))?);
-        self.awake(|| self.span_on(stream)?.map_or(Ok(()), upload))
+        self.while_awake(|| match self.span_to_write(stream)? {
+            Some(span) => Ok(stream.upload(span.start, bytemuck::cast_slice(values))?),
+            None => Ok(()),
+        })
     }
 
     /// Waits for `stream`, and copies out the contents. This cannot be captured.
@@ -175,27 +180,66 @@ impl Buffer {
         self.check_len(count * size_of::<T>())?;
         stream.refuse_capture("read into host memory")?;
         let mut values = bytemuck::zeroed_vec(count);
-        self.awake(|| match self.address_on(stream)? {
+        self.while_awake(|| match self.address_on(stream)? {
             _ if self.is_empty() => Ok(()),
             address => Ok(stream.download(bytemuck::cast_slice_mut(&mut values), address)?),
         })?;
-        self.core().map_or(Ok(()), |core| core.guards.poll()).map(|()| values)
+        if let Some(shared) = self.shared() {
+            shared.guard_log().poll()?;
+        }
+        Ok(values)
     }
 
-    fn core(&self) -> Option<Arc<Core>> {
-        Some(self.block?.lane.lock()?.core.clone())
+    /// Chooses what a sleep does with the block's contents. For a raw address, use
+    /// [`raw::share`](crate::raw::share).
+    pub fn set_on_sleep(&self, on_sleep: OnSleep) {
+        if let Some((mut lane, slot)) = self.lock() {
+            lane.memory_mut().set_on_sleep(slot, on_sleep);
+        }
+    }
+
+    /// Makes a discarded block usable again, for a kernel or a graph that is about to write it.
+    ///
+    /// There is no need after filling, writing or copying to all of it, or after a replay of the graph
+    /// whose output it is.
+    pub fn mark_written(&self) {
+        if let Some((mut lane, slot)) = self.lock() {
+            lane.memory_mut().mark_written(slot);
+        }
+    }
+
+    /// A handle by which another process can reach these bytes, for as long as the block lives here.
+    ///
+    /// It is an [`Error::WrongBacking`] unless the block's pool is made of [`Backing::Segments`]. The
+    /// other process can reach the whole segment, and nothing orders its work with ours.
+    pub fn export(&self) -> Result<IpcHandle> {
+        let unknown =
+            || Error::BadAddress { address: self.address, problem: AddressProblem::Unknown };
+        let (lane, slot) = self.lock().ok_or_else(unknown)?;
+        let memory = lane.memory();
+        if memory.backing() != Backing::Segments {
+            return Err(Error::WrongBacking { action: "export a block", needs: Backing::Segments });
+        }
+        let segment = memory.chunks().find(|segment| segment.span.contains(&memory[slot].address));
+        let start = segment.ok_or_else(unknown)?.span.start;
+        let segment = lane.shared().device().export_segment(start)?;
+        Ok(IpcHandle { segment, offset: self.address - start })
+    }
+
+    fn shared(&self) -> Option<Arc<Shared>> {
+        self.lock().map(|(lane, _)| lane.shared().clone())
     }
 
     /// Keeps any sleep from beginning between the check and the work in `body`.
-    fn awake(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        let core = self.core();
-        let _no_new_sleep = core.as_ref().map(|core| core.routes.awake.read());
+    fn while_awake(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
+        let shared = self.shared();
+        let _no_new_sleep = shared.as_ref().map(|shared| shared.sleep_barrier().enter());
         body()
     }
 
-    /// What a write on `stream` is to cover, unless that is nothing.
-    fn span_on(&self, stream: &Stream) -> Result<Option<Range<u64>>> {
-        self.use_on(stream, Some(self.len as u64))?;
+    /// Notes that `stream` is about to write all of the buffer. Returns its span, unless that is empty.
+    fn span_to_write(&self, stream: &Stream) -> Result<Option<Range<u64>>> {
+        self.use_on(stream, Access::Write(self.len as u64))?;
         Ok((!self.is_empty()).then(|| self.span()))
     }
 
@@ -204,78 +248,79 @@ impl Buffer {
     }
 
     pub(crate) fn check_len(&self, other: usize) -> Result<()> {
-        if other == self.len {
-            Ok(())
-        } else {
-            Err(Error::SizeMismatch { buffer: self.len, other })
+        if other != self.len {
+            return Err(Error::SizeMismatch { buffer: self.len, other });
         }
+        Ok(())
     }
 }
 
 impl Clone for Buffer {
     #[track_caller]
     fn clone(&self) -> Self {
-        let mut origin = None;
-        if let Some(block) = self.block
-            && let Some(mut lane) = block.lane.lock()
-        {
-            lane.blocks[block.slot].owners += 1;
-            origin = note_origin(lane, block.slot);
-        }
-        Self { origin, ..*self }
+        let Some((lane, slot)) = self.lock() else { return Self { clone_id: None, ..*self } };
+        Self { clone_id: add_handle(lane, slot), ..*self }
     }
+}
+
+/// Counts a new handle as an owner of the block at `slot`. If the block is guarded, this also notes where
+/// the caller is.
+#[inline]
+#[track_caller]
+fn add_handle(mut lane: LaneGuard, slot: Slot) -> Option<CloneId> {
+    lane.memory_mut().add_owner(slot);
+    if !lane.memory()[slot].extras.has(Extras::GUARD) {
+        return None;
+    }
+    std::hint::cold_path();
+    let this = lane.this();
+    drop(lane);
+    let origin = CloneOrigin { site: Location::caller(), stack: Stack::take() };
+    this.lock()?.guards_mut().0.add_clone(slot, origin)
 }
 
 impl Drop for Buffer {
     #[inline]
     fn drop(&mut self) {
-        if let Some(block) = self.block
-            && let Some(mut lane) = block.lane.lock()
-        {
-            if let Some(origin) = self.origin {
-                lane.forget_origin(block.slot, origin);
+        if let Some((mut lane, slot)) = self.lock() {
+            if let Some(clone_id) = self.clone_id {
+                lane.guards_mut().0.remove_clone(slot, clone_id);
             }
-            disown(lane, block.slot);
+            disown(lane, slot);
         }
     }
 }
 
 impl WeakBuffer {
+    /// A reference to all of the block at `slot`, or `None` if that has no owner.
+    pub(super) fn of(lane: &Lane, slot: Slot) -> Option<Self> {
+        let id = lane.memory().id(slot);
+        let block = lane.memory().owned(id)?;
+        let len = block.requested as usize;
+        Some(Self { block: Some((lane.this(), id)), address: block.address, len })
+    }
+
     /// A new owner, if the block still has one. A buffer that has no block never dies.
     #[track_caller]
     pub fn upgrade(&self) -> Option<Buffer> {
         let Some((lane, id)) = self.block else { return Some(Buffer::new(None, 0)) };
-        let (block, mut lane) = (Some(BlockRef { lane, slot: id.slot }), lane.lock()?);
-        lane.blocks.owned(id)?.owners += 1;
-        Some(Buffer {
-            block,
-            address: self.address,
-            len: self.len,
-            origin: note_origin(lane, id.slot),
-        })
+        let lane = lane.lock()?;
+        lane.memory().owned(id)?;
+        let block = Some(lane.block_ref(id.slot));
+        let clone_id = add_handle(lane, id.slot);
+        Some(Buffer { block, address: self.address, len: self.len, clone_id })
     }
 
     /// Whether `buffer` is the very view that this was made from, given that its block still exists.
     #[inline]
     pub(crate) fn is(&self, buffer: &Buffer) -> bool {
         let block = self.block.map(|(lane, id)| BlockRef { lane, slot: id.slot });
-        (block, self.address, self.len) == (buffer.block, buffer.address, buffer.len)
+        block == buffer.block && self.address == buffer.address && self.len == buffer.len
     }
 
     pub(crate) fn is_alive(&self) -> bool {
-        self.block.is_none_or(|(lane, id)| {
-            lane.lock().is_some_and(|mut lane| lane.blocks.owned(id).is_some())
-        })
-    }
-
-    /// `None` unless the block at `slot` has an owner.
-    pub(super) fn of(lane: &Lane, slot: Slot) -> Option<Self> {
-        let (block, found) = (Some((lane.this, lane.blocks.id(slot))), &lane.blocks[slot]);
-        (found.owners > 0).then_some(Self {
-            block,
-            address: found.address,
-            len: found.requested as usize,
-        })
+        let Some((lane, id)) = self.block else { return true };
+        lane.lock().is_some_and(|lane| lane.memory().owned(id).is_some())
     }
 }
 

@@ -1,76 +1,95 @@
 //! The allocator, its pools, and the handles to their blocks.
 //!
-//! Memory is divided into *lanes*, each with its own lock, heaps and addresses. The default pool has
-//! a lane for each stream, so streams never meet on the fast path, and a freed block is reusable at
-//! once because its next user is on the same stream. A private pool is a single lane.
+//! # Vocabulary
 //!
-//! Locks are taken in this order: a pool's replay order, [`Core::slow`](core::Core::slow), one
-//! lane, and then any one of the rest. No lane is locked while a thread waits for the device.
+//! | Word | Meaning |
+//! |---|---|
+//! | *block* | One allocation. |
+//! | *lane* | Some memory with its own lock, heaps and addresses. The default pool has a lane for each stream, so streams never meet on the fast path, and a freed block can be reused at once because its next user is on the same stream. A private pool is one lane. |
+//! | *chunk* | One mapping or segment: the unit in which a lane takes memory from the device. |
+//! | *owner* | A handle, a raw address or a loan. A block is live for as long as it has one. |
+//! | *user* | A stream that may still be running work on a block. |
+//! | *pin* | A graph's hold on a block of another pool. It keeps the block's bytes, but not the block live. |
+//! | *footprint* | The bytes of its own pool that a graph touches. They stay mapped, but other graphs share them. |
+//! | *recording* | A capture, a warm-up or a scope that is under way in a private pool. |
+//! | *route* | What sends a recording's allocations to its pool. |
+//! | *run* | One replay or warm-up. A pool's runs are numbered, and take place one at a time. |
+//! | *pending* | Of a block: it has no owner, but its bytes cannot be reused yet. |
+//! | *transient* | Of an output: it has handles, but later graphs may reuse its bytes, so each use is checked. |
+//!
+//! # A block's states
+//!
+//! ```text
+//!              allocate                     a restore, or a transient capture
+//!    Vacant ─────────────────▶  Live  ──────────────────────────────────────▶  Transient
+//!     ▲ ▲ ▲                     │ │ ▲                 a restore                  │  │  ▲
+//!     │ │ │    last owner goes, │ │ └────────────────────────────────────────────┘  │  │
+//!     │ │ │    on the fast path │ │ last owner goes                                 │  │
+//!     │ │ └─────────────────────┘ ▼                       a restore                 │  │
+//!     │ │                     Pending(Pins) ────────────────────────────────────────│──┘
+//!     │ │                         ▼                                                 │
+//!     │ │                     Pending(Streams)                                      │
+//!     │ │                         ▼                                                 │
+//!     │ └──────────────────── Pending(GuardCheck, RunningCheck or Quarantine)       │
+//!     └─────────────────────────────────────────────────────────────────────────────┘
+//!                                last owner and last pin go
+//! ```
+//!
+//! A pending block skips each wait that it has no need of. A tree's replay also makes its outputs
+//! transient from the start.
+//!
+//! # Locks
+//!
+//! Locks are taken in this order, which [`crate::sync::rank`] checks in debug builds:
+//!
+//! 1. an allocator's sleep lock;
+//! 2. an allocator's growth lock;
+//! 3. the device's sleep barrier;
+//! 4. a pool's replay order;
+//! 5. one lane;
+//! 6. the device's routes;
+//! 7. a route's pins;
+//! 8. the rest.
+//!
+//! A function that needs the growth lock takes its guard as an argument. No lane is locked while a thread
+//! waits for the device without a time limit, reads debug information or runs the user's code.
+//!
+//! # Layers
+//!
+//! Each row of modules below uses only the rows above it. `tests/layers.rs` enforces that.
 
-mod addresses;
-mod allocate;
-mod allocator;
-mod ancestry;
-mod arena;
-mod audit;
-mod block;
-mod branches;
-mod buffer;
-mod checkpoint;
-mod checks;
-mod core;
-mod directory;
-mod discard;
-mod export;
-mod fast_path;
-mod filters;
-mod free;
-mod growth;
-mod guards;
-mod history;
-mod lane;
-mod leak_check;
-mod ledger;
-mod loans;
-mod observers;
-mod order;
-mod out_of_memory;
-mod outputs;
-mod overwrites;
-mod planning;
+mod options;
+
+mod memory;
+
 mod private;
+
+mod guards;
+
+mod lane;
+
+mod engine;
+
+mod buffer;
+
+mod capture;
+
+mod inspect;
+
+mod allocator;
+mod private_pool;
 pub mod raw;
-mod reclaim;
-mod recorder;
-mod recording;
-mod records;
-mod rewind;
-mod routes;
-mod script;
-mod seen;
-mod sleep;
-mod snapshot;
-mod survivors;
-mod territories;
-mod uploads;
-mod uses;
-mod waitlist;
 
 pub use allocator::Allocator;
-pub use arena::Backing;
-pub(crate) use block::BlockId;
-pub(crate) use buffer::Claim;
-pub use buffer::{Buffer, WeakBuffer};
-pub use checkpoint::Checkpoint;
-pub use checks::Checks;
-pub use discard::OnSleep;
-pub use export::IpcHandle;
-pub use ledger::Stats;
-pub use observers::{FailedRequest, Observer};
-pub(crate) use order::Replayer;
-pub(crate) use outputs::{Inspector, Place};
-pub use private::{Pool, PoolOptions};
-pub(crate) use recorder::{Kind, Recorder};
-pub(crate) use script::Script;
-pub(crate) use survivors::Balance;
-pub(crate) use uploads::Constant;
+pub use buffer::{Buffer, IpcHandle, WeakBuffer};
+pub use capture::Checkpoint;
+pub(crate) use capture::{
+    Claim, Finished, LockedPool, OutputPlace, Prospect, Recorder, RecorderOptions, Replayer,
+};
+pub(crate) use inspect::Balance;
+pub use inspect::{FailedRequest, Observer};
+pub(crate) use memory::BlockId;
+pub use memory::Stats;
+pub use options::{Backing, Checks, OnSleep, PoolOptions};
+pub(crate) use private::{Constant, Kind, Lifetimes};
+pub use private_pool::Pool;

@@ -15,25 +15,25 @@
 //! # Ok::<(), graphpool::Error>(())
 //! ```
 
-use std::sync::atomic::Ordering;
+use std::fmt;
 
-use super::block::{Request, Slot};
-pub use super::filters::Scope;
-use super::free::disown;
-use super::lane::{LaneGuard, LaneRef};
-pub use super::rewind::{Checkpoint, Restored};
-use super::{directory, loans};
-use crate::{AddressProblem, Allocator, Buffer, Error, Result, Stream};
+use super::capture::checkpoint::AddressCheckpoint;
+pub use super::capture::checkpoint::Restored;
+use super::engine::disown;
+use super::lane::{self, Access, LaneGuard, LaneRef, directory};
+use super::memory::{Memory, Request, Slot};
+use super::{Kind, Recorder, RecorderOptions};
+use crate::{AddressProblem, Allocator, Buffer, Error, Pool, Result, Stream};
 
 /// Like [`Allocator::allocate`], but the block lives until its address is given to [`free`].
 #[inline]
 #[track_caller]
 pub fn allocate(allocator: &Allocator, bytes: usize, stream: &Stream) -> Result<u64> {
-    if let Some((_, address)) = allocator.core().take_cached::<true>(bytes, stream) {
+    if let Some((_, address)) = lane::take_cached::<true>(allocator.shared(), bytes, stream) {
         return Ok(address);
     }
     let request = Request { raw: true, ..Request::new(bytes) };
-    Ok(allocator.core().allocate(request, stream)?.map_or(0, |(_, address)| address))
+    Ok(allocator.allocate_slowly(request, stream)?.map_or(0, |(_, address)| address))
 }
 
 /// Frees a block after the work queued so far on its own stream, and on those that were recorded.
@@ -48,14 +48,14 @@ pub fn free_on(address: u64, stream: &Stream) -> Result<()> {
     release(address, Some(stream))
 }
 
-/// Notes that work on `stream` uses a block, as [`Buffer::address_on`](crate::Buffer::address_on)
+/// Notes that work on `stream` uses a block, as [`Buffer::address_on`]
 /// does.
 pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
-    if address != 0 {
-        let (mut lane, slot) = find(address)?;
-        lane.use_on(slot, stream, None)?;
+    if address == 0 {
+        return Ok(());
     }
-    Ok(())
+    let (mut lane, slot) = find(address)?;
+    lane.used(slot, stream, Access::Read)
 }
 
 /// Has memory wait for every stream that `allocator` knows, and the legacy one, before it is unmapped or moves
@@ -64,7 +64,7 @@ pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
 /// Programs written for PyTorch often use a block on a second stream without recording that, and make its own
 /// stream wait instead. That is enough only while the bytes stay with that stream.
 pub fn expect_unrecorded_uses(allocator: &Allocator) {
-    allocator.core().expects_unrecorded_uses.store(true, Ordering::Relaxed);
+    allocator.core().expect_unrecorded_uses();
 }
 
 /// A [`Buffer`] that shares a block from `address` to its end. Once the address has been freed, this is
@@ -74,9 +74,10 @@ pub fn share(address: u64) -> Result<Buffer> {
         return Ok(Buffer::new(None, 0));
     }
     let (mut lane, slot) = find(address)?;
-    let end = lane.blocks[slot].address + lane.blocks[slot].requested;
-    lane.blocks[slot].owners += 1;
-    Ok(Buffer::new(Some((lane.block_ref(slot), address)), (end - address) as usize))
+    lane.memory_mut().add_owner(slot);
+    let block = &lane.memory()[slot];
+    let len = block.address + block.requested - address;
+    Ok(Buffer::new(Some((lane.block_ref(slot), address)), len as usize))
 }
 
 /// The address of `buffer` as one more owner of it, which is to be given to [`free`] like any other.
@@ -85,14 +86,9 @@ pub fn share(address: u64) -> Result<Buffer> {
 /// are not: it stays mapped, but a replay can overwrite it.
 pub fn lend(buffer: &Buffer, stream: &Stream) -> Result<u64> {
     let address = buffer.address_on(stream)?;
-    let Some((lane, slot)) = buffer
-        .block
-        .filter(|_| !buffer.is_empty())
-        .and_then(|block| Some((block.lane.lock()?, block.slot)))
-    else {
-        return Ok(0);
-    };
-    loans::begin(lane, slot, buffer.span());
+    let Some((mut lane, slot)) = buffer.lock().filter(|_| !buffer.is_empty()) else { return Ok(0) };
+    let covered = lane.memory_mut().lend(slot, buffer.span());
+    disown_each(lane, covered);
     Ok(address)
 }
 
@@ -101,18 +97,20 @@ pub fn lend(buffer: &Buffer, stream: &Stream) -> Result<u64> {
 pub(crate) fn device_at(address: u64) -> Option<crate::Device> {
     let recent = directory::recent_lane_at(address).and_then(|lane| find_in(lane, address));
     let lane = recent.map(|(lane, _)| lane).or_else(|| directory::lane_at(address)?.lock());
-    lane.map(|lane| lane.core.device.clone())
+    lane.map(|lane| lane.shared().device().clone())
 }
 
+/// Frees a raw block in a lane that this thread has used lately, with a single lookup of its address.
 #[inline]
 fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
     if let Some(mut lane) = directory::recent_lane_at(address).and_then(LaneRef::lock)
-        && lane.loans.is_empty()
-        && stream.is_none_or(|stream| *stream.device() == lane.core.device)
-        && let Some(slot) = lane.addresses.remove(address)
+        && !lane.memory().has_loans()
+        && stream.is_none_or(|stream| stream.device() == lane.shared().device())
+        && let Some(slot) = lane.memory_mut().forget_raw(address)
     {
-        stream.inspect(|stream| lane.note_use(slot, stream));
-        lane.blocks[slot].raw = false;
+        if let Some(stream) = stream {
+            lane.note_use(slot, stream);
+        }
         disown(lane, slot);
         return Ok(());
     }
@@ -121,23 +119,31 @@ fn release(address: u64, stream: Option<&Stream>) -> Result<()> {
 
 #[inline(never)]
 fn release_slowly(address: u64, stream: Option<&Stream>) -> Result<()> {
-    if address != 0 {
-        let (mut lane, slot) = find(address)?;
-        if let Some(stream) = stream {
-            lane.core.device.check_stream(stream)?;
-            lane.note_use(slot, stream);
-        }
-        if lane.loans.at(address).is_some() {
-            loans::end(lane, address);
-            return Ok(());
-        }
-        lane.addresses.remove(address);
-        lane.blocks[slot].raw = false;
-        disown(lane, slot);
+    if address == 0 {
+        return Ok(());
     }
+    let (mut lane, slot) = find(address)?;
+    if let Some(stream) = stream {
+        lane.shared().device().check_stream(stream)?;
+        lane.note_use(slot, stream);
+    }
+    let disowned = lane.memory_mut().give_up_address(address);
+    disown_each(lane, disowned);
     Ok(())
 }
 
+/// Takes one owner from each of `slots`. A free unlocks its lane, so this locks it again as needed.
+fn disown_each(lane: LaneGuard, slots: impl IntoIterator<Item = Slot>) {
+    let this = lane.this();
+    let mut locked = Some(lane);
+    for slot in slots {
+        if let Some(lane) = locked.take().or_else(|| this.lock()) {
+            disown(lane, slot);
+        }
+    }
+}
+
+/// The block that `address` owns, with its lane locked.
 #[inline]
 fn find(address: u64) -> Result<(LaneGuard, Slot)> {
     let guess = directory::recent_lane_at(address).and_then(|lane| find_in(lane, address));
@@ -147,23 +153,128 @@ fn find(address: u64) -> Result<(LaneGuard, Slot)> {
 #[inline]
 fn find_in(lane: LaneRef, address: u64) -> Option<(LaneGuard, Slot)> {
     let lane = lane.lock()?;
-    let lent = lane.loans.at(address);
-    let slot = lent.or_else(|| lane.addresses.get(address))?;
+    let slot = lane.memory().at_address(address)?;
     Some((lane, slot))
 }
 
 #[cold]
 fn find_slowly(address: u64) -> Result<(LaneGuard, Slot)> {
-    let lane = directory::lane_at(address);
-    lane.and_then(|lane| find_in(lane, address)).ok_or_else(|| {
-        let problem =
-            lane.and_then(LaneRef::lock).map_or(AddressProblem::Unknown, |lane| {
-                match lane.blocks.live().find(|block| block.span().contains(&address)) {
-                    Some(block) if block.address != address => AddressProblem::Interior,
-                    Some(block) if !block.raw => AddressProblem::OwnedByBuffer,
-                    _ => AddressProblem::NotLive,
-                }
-            });
-        Error::BadAddress { address, problem }
-    })
+    let Some(lane) = directory::lane_at(address).and_then(LaneRef::lock) else {
+        return Err(Error::BadAddress { address, problem: AddressProblem::Unknown });
+    };
+    match lane.memory().at_address(address) {
+        Some(slot) => Ok((lane, slot)),
+        None => Err(Error::BadAddress { address, problem: diagnose(lane.memory(), address) }),
+    }
+}
+
+/// Why an `address` that lies in a lane owns no block there.
+fn diagnose(memory: &Memory, address: u64) -> AddressProblem {
+    match memory.live().find(|(_, block)| block.span().contains(&address)) {
+        Some((_, block)) if block.address != address => AddressProblem::Interior,
+        Some(_) => AddressProblem::OwnedByBuffer,
+        None => AddressProblem::NotLive,
+    }
+}
+
+/// Sends to a pool the allocations that a predicate accepts, until it is dropped. Any thread may drop it.
+///
+/// Use this where [`Pool::attach`] cannot be: it may open before a capture begins and end after it, and
+/// it takes real work too. There is no audit, and the only leak check is [`Pool::check_live`].
+///
+/// The rules are PyTorch's. Bytes are reused only on the stream that first had them, so what is allocated on
+/// one stream shares memory, in graphs or not. They stay mapped while the pool has a handle, so keep one
+/// while its graphs can run. Then they go at a trim, which waits for every stream that has allocated.
+///
+/// ```
+/// use graphpool::{Allocator, raw};
+///
+/// let alloc = Allocator::for_device(0)?;
+/// let (stream, pool) = (alloc.device().new_stream()?, alloc.private_pool());
+/// let this_thread = std::thread::current().id();
+///
+/// let scope = raw::Scope::open(&pool, move |_| std::thread::current().id() == this_thread)?;
+/// let address = raw::allocate(&alloc, 4096, &stream)?;
+/// drop(scope);
+/// pool.check_live([address])?;
+/// # raw::free(address)?;
+/// # Ok::<(), graphpool::Error>(())
+/// ```
+#[must_use = "dropping this stops routing allocations to the pool"]
+pub struct Scope {
+    _recorder: Recorder,
+    pool: Pool,
+}
+
+impl Scope {
+    /// Opens a scope. A pool has one at a time, and a pool that has had one takes no other kind of capture.
+    ///
+    /// `accepts` is called on the allocating thread with no lock held, and must not allocate. The newest
+    /// scope that accepts a stream gets the block, unless the stream's capture has a pool of its own.
+    pub fn open(
+        pool: &Pool,
+        accepts: impl Fn(&Stream) -> bool + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let options = RecorderOptions {
+            kind: Kind::Scope,
+            stacks: true,
+            lenient: false,
+            is_rehearsal: false,
+            transient: false,
+        };
+        let recorder = pool.record(None, None, options)?;
+        recorder.route_by(Box::new(accepts));
+        Ok(Self { _recorder: recorder, pool: pool.clone() })
+    }
+}
+
+impl fmt::Debug for Scope {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Scope").field(&self.pool).finish()
+    }
+}
+
+/// The addresses that were live in a pool at one moment. It keeps none of them alive.
+///
+/// This is for a framework that tracks its outputs itself, and frees them while their graphs replay. Before it
+/// captures after such a graph, it brings back the blocks that the graph left.
+///
+/// ```
+/// use graphpool::{Allocator, raw};
+///
+/// let alloc = Allocator::for_device(0)?;
+/// let (stream, pool) = (alloc.device().new_stream()?, alloc.private_pool());
+/// let scope = raw::Scope::open(&pool, |_| true)?;
+/// let output = raw::allocate(&alloc, 4096, &stream)?;
+/// drop(scope);
+///
+/// let checkpoint = raw::Checkpoint::take(&pool)?;
+/// raw::free(output)?;
+/// assert_eq!(checkpoint.restore(&pool)?.live, [output]);
+/// raw::free(output)?;
+/// # Ok::<(), graphpool::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Checkpoint(AddressCheckpoint);
+
+impl Checkpoint {
+    /// Notes the pool's live addresses, but not their contents. It must have no scope or capture open.
+    pub fn take(pool: &Pool) -> Result<Self> {
+        AddressCheckpoint::take(pool.handle()).map(Self)
+    }
+
+    /// Makes the pool's live addresses those of the checkpoint. It frees the others, and allocates anew those
+    /// that have been freed since, with their sizes and stacks. No contents change.
+    ///
+    /// It is an [`Error::RestoreConflict`] if the bytes of one have been released, or are held by a
+    /// [`Buffer`], a loan or a graph's pin. A restore that fails changes nothing.
+    pub fn restore(&self, pool: &Pool) -> Result<Restored> {
+        self.0.restore(pool.handle())
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("addresses", &self.0.len()).finish()
+    }
 }

@@ -35,10 +35,6 @@ impl<R: Rank, T> Mutex<R, T> {
     pub(crate) fn get_mut(&mut self) -> &mut T {
         self.0.get_mut()
     }
-
-    pub(crate) fn into_inner(self) -> T {
-        self.0.into_inner()
-    }
 }
 
 impl<R: Rank, T> RwLock<R, T> {

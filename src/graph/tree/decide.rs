@@ -11,7 +11,7 @@ use crate::{Buffer, Error, Result};
 enum Decision {
     FirstRun,
     WarmUp,
-    /// With the parent, and why its other graphs for the key will not do.
+    /// Holds the new graph's parent, and why that parent's other graphs for the key will not do.
     Record(Option<NodeId>, Option<Mismatch>),
     Uncaptured(Fallback),
     /// The tree is frozen.
@@ -31,8 +31,8 @@ impl Tree {
         match self.replay_or_decide(call)? {
             Ok(results) => Ok(results),
             Err(decision) => {
-                let (inputs, roles) =
-                    (std::mem::take(&mut call.inputs), std::mem::take(&mut call.roles));
+                let inputs = std::mem::take(&mut call.inputs);
+                let roles = std::mem::take(&mut call.roles);
                 self.run_closure(decision, Call { inputs, roles, ..*call }, body)
             }
         }
@@ -79,7 +79,8 @@ impl Tree {
         let (results, newest) = match decision {
             Decision::Refuse(mismatch) => return Err(self.refusal(&call, mismatch)),
             Decision::FirstRun => {
-                let (key, results) = (call.key, self.run_outside(call, body)?);
+                let key = call.key;
+                let results = self.run_outside(call, body)?;
                 self.keys[key].primed = true;
                 self.stats.uncaptured_for_first_run += 1;
                 return Ok(results);
@@ -109,8 +110,8 @@ impl Tree {
     /// The node to replay, or else what to do.
     #[inline]
     fn decide(&mut self, call: &mut Call<'_>) -> Result<NodeId, Decision> {
-        let mut pool = self.pool.inspect();
-        if self.path.calls > 0 && self.path.is_dead(&mut pool) {
+        let pool = self.pool.lock();
+        if self.path.calls > 0 && self.path.is_dead(&pool) {
             self.path.end();
         }
         call.roles.clear();
@@ -122,9 +123,10 @@ impl Tree {
             None => Role::Copied,
         }));
         if call.writes_to_a_copy() {
-            return Err(match self.frozen {
-                true => Decision::Refuse(Some(Mismatch::Input)),
-                false => Decision::Uncaptured(Fallback::Write),
+            return Err(if self.frozen {
+                Decision::Refuse(Some(Mismatch::Input))
+            } else {
+                Decision::Uncaptured(Fallback::Write)
             });
         }
 
@@ -136,14 +138,14 @@ impl Tree {
         let branch = parent.and_then(|parent| self.nodes.branch(parent, call.key));
         let mut nearest = None;
         for &id in branch.iter().flat_map(|branch| &branch.nodes) {
-            match self.nodes[id].admits(call, &self.path, &mut pool) {
+            match self.nodes[id].admits(call, &self.path, &pool) {
                 Ok(()) => return Ok(id),
                 Err(mismatch) => nearest = nearest.max(Some(mismatch)),
             }
         }
 
-        let (key, recordings) =
-            (&self.keys[call.key], branch.map_or(0, |branch| branch.recordings));
+        let key = &self.keys[call.key];
+        let recordings = branch.map_or(0, |branch| branch.recordings);
         Err(match parent {
             _ if self.frozen => Decision::Refuse(nearest),
             _ if !key.primed => Decision::FirstRun,
@@ -166,7 +168,7 @@ impl Tree {
 
     #[inline]
     fn replay(&mut self, id: NodeId, call: &Call<'_>, aliases: Vec<Buffer>) -> Result<Vec<Buffer>> {
-        let results = self.nodes[id].replay(call, aliases, &mut self.path)?;
+        let results = self.nodes[id].replay(call, aliases, &self.pool, &mut self.path)?;
         self.nodes[id].replays += 1;
         self.stats.replays += 1;
         self.arrive_at(id);
@@ -185,7 +187,8 @@ impl Tree {
         call: Call<'_>,
         body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
     ) -> Result<Vec<Buffer>> {
-        let (key, bit) = (&mut self.keys[call.key], 1 << why as u8);
+        let key = &mut self.keys[call.key];
+        let bit = 1 << why as u8;
         if key.warned & bit == 0 {
             key.warned |= bit;
             tracing::warn!(key = &*key.name, "the call runs uncaptured: {}", why.explanation());

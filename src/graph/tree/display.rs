@@ -21,7 +21,9 @@ impl<K> fmt::Display for GraphTree<K> {
             Bytes(tree.bytes())
         )?;
         let mut children: AHashMap<_, Vec<_>> = AHashMap::new();
-        tree.nodes.iter().for_each(|(id, node)| children.entry(node.parent).or_default().push(id));
+        for (id, node) in tree.nodes.iter() {
+            children.entry(node.parent).or_default().push(id);
+        }
         let mut below = |parent, depth| {
             children.remove(&parent).into_iter().flatten().rev().map(move |id| (id, depth))
         };
@@ -30,7 +32,8 @@ impl<K> fmt::Display for GraphTree<K> {
             let node = &tree.nodes[id];
             let writes = Bytes(node.graph.written_bytes());
             let here = if tree.path.position == Position::After(id) { " <- last call" } else { "" };
-            let (indent, name) = ("  ".repeat(depth), node.graph.name());
+            let indent = "  ".repeat(depth);
+            let name = node.graph.name();
             write!(f, "\n{indent}{name}: writes {writes}, replays {}{here}", node.replays)?;
             stack.extend(below(Some(id), depth + 1));
         }

@@ -63,7 +63,9 @@ impl Tree {
         let orphaned_pins = self.pool.orphaned_pins();
         if std::mem::replace(&mut self.orphaned_pins, orphaned_pins) != orphaned_pins {
             std::hint::cold_path();
-            self.nodes.iter_mut().for_each(|node| node.lost |= node.graph.has_lost_an_input());
+            for node in self.nodes.iter_mut() {
+                node.lost |= node.graph.has_lost_an_input();
+            }
             self.drop_lost();
         }
     }
@@ -85,7 +87,7 @@ impl Tree {
         self.stats.dropped_for_input += self.drop_with_descendants(id, exit);
     }
 
-    /// Says how many graphs that was.
+    /// Drops `root` and every graph that was recorded after it. Returns how many graphs that was.
     fn drop_with_descendants(&mut self, root: NodeId, exit: Exit) -> u64 {
         let depth_below = |id| self.nodes.lineage(Some(id)).position(|ancestor| ancestor == root);
         let mut doomed: Vec<_> =

@@ -16,7 +16,7 @@ mod options;
 mod origins;
 mod path;
 mod record;
-mod scripts;
+mod rehearsals;
 
 use std::fmt::Debug;
 use std::hash::Hash;
@@ -30,7 +30,7 @@ pub use input::Input;
 use nodes::Nodes;
 pub use options::{TreeOptions, TreeStats};
 use path::Path;
-use scripts::Scripts;
+use rehearsals::Rehearsals;
 
 use crate::{Allocator, Buffer, Error, Pool, PoolOptions, Result, Stats, Stream};
 
@@ -69,12 +69,12 @@ pub struct GraphTree<K> {
     tree: Tree,
 }
 
-/// All that does not depend on the type of the keys.
+/// The part of a [`GraphTree`] that does not depend on the type of its keys.
 struct Tree {
     keys: Vec<Key>,
     nodes: Nodes,
     path: Path,
-    scripts: Scripts,
+    rehearsals: Rehearsals,
     options: TreeOptions,
     stats: TreeStats,
     frozen: bool,
@@ -87,10 +87,11 @@ struct Tree {
 
 struct Key {
     name: Box<str>,
-    /// It has run outside the pool, or need not.
+    /// The key has had its first run outside the pool, or does not need one.
     primed: bool,
+    /// The key has had its warm-up inside the pool.
     warm: bool,
-    /// The least total size of inputs with which its graph was over the budget by itself.
+    /// The least total size of inputs with which the key's graph was over the budget by itself.
     too_large_from: Option<usize>,
     /// A bit for each [`Fallback`](options::Fallback) that has been logged.
     warned: u8,
@@ -104,20 +105,21 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
 
     /// Like [`new`](Self::new), with options.
     pub fn with_options(allocator: &Allocator, options: TreeOptions) -> Self {
-        let named = options.name.iter().fold(PoolOptions::default(), PoolOptions::name);
-        let (keys, nodes, path, scripts, stats) = Default::default();
-        let pool = allocator.private_pool_with(named);
+        let mut pool_options = PoolOptions::default();
+        if let Some(name) = &options.name {
+            pool_options = pool_options.name(name);
+        }
         let tree = Tree {
-            keys,
-            nodes,
-            path,
-            scripts,
+            keys: Vec::new(),
+            nodes: Nodes::default(),
+            path: Path::default(),
+            rehearsals: Rehearsals::default(),
             options,
-            stats,
+            stats: TreeStats::default(),
             frozen: false,
             clock: 0,
             orphaned_pins: 0,
-            pool,
+            pool: allocator.private_pool_with(pool_options),
         };
         Self { keys: AHashMap::new(), tree }
     }
@@ -172,7 +174,9 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     pub fn clear(&mut self) {
         self.tree.path.end();
         self.keys.clear();
-        (self.tree.keys, self.tree.nodes, self.tree.scripts) = Default::default();
+        self.tree.keys.clear();
+        self.tree.nodes = Nodes::default();
+        self.tree.rehearsals = Rehearsals::default();
     }
 
     /// Stops the tree from deciding anything for itself, or lets it again.

@@ -4,10 +4,10 @@ use super::copies::Copies;
 use super::input::{Handle, Input, Role};
 use super::path::Path;
 use super::{Call, KeyId, NodeId};
-use crate::pool::{Inspector, Place, Replayer};
-use crate::{Buffer, Result, WeakBuffer};
+use crate::pool::{LockedPool, OutputPlace, Replayer};
+use crate::{Buffer, Pool, Result, WeakBuffer};
 
-/// It holds addresses and weak references, and so keeps no buffer alive.
+/// One graph of a tree. It holds only addresses and weak references, and so keeps no buffer alive.
 pub(super) struct Node {
     pub key: KeyId,
     pub parent: Option<NodeId>,
@@ -15,9 +15,9 @@ pub(super) struct Node {
     pub inputs: Vec<Binding>,
     pub copies: Copies,
     /// The inputs that join the path, by index, and where they are. They come before `fresh`.
-    pub kept: Vec<(usize, Place)>,
+    pub kept: Vec<(usize, OutputPlace)>,
     /// Where the graph leaves the blocks that it adds to the path.
-    pub fresh: Vec<Place>,
+    pub fresh: Vec<OutputPlace>,
     pub outputs: Vec<Output>,
     /// The indices in `outputs` of those that are not views of `fresh` blocks.
     pub aliases: Vec<usize>,
@@ -25,7 +25,7 @@ pub(super) struct Node {
     pub overwrites: Vec<usize>,
     /// How many graphs have been recorded after this one.
     pub children: usize,
-    /// It depends on a buffer that has died, so it must not replay again.
+    /// The graph depends on a buffer that has died, so it must not replay again.
     pub lost: bool,
     pub last_used: u64,
     pub replays: u64,
@@ -78,7 +78,7 @@ impl Node {
         &self,
         call: &Call<'_>,
         path: &Path,
-        pool: &mut Inspector,
+        pool: &LockedPool,
     ) -> Result<(), Mismatch> {
         let binds = |((binding, input), &role): ((&Binding, &Input<'_>), &Role)| {
             let buffer = input.buffer();
@@ -90,7 +90,7 @@ impl Node {
                 Binding::Copied { len, .. } => role.is_copied() && len == buffer.len(),
             }
         };
-        let is_in_place = |(index, place): &(usize, Place)| {
+        let is_in_place = |(index, place): &(usize, OutputPlace)| {
             pool.id(call.inputs[*index].buffer())
                 .is_some_and(|block| pool.place(block).span == place.span)
         };
@@ -104,7 +104,10 @@ impl Node {
         for &index in &self.overwrites {
             let block = path.blocks[index];
             let owners = pool.owners(block) as usize;
-            let is_given = |input: &&Input<'_>| matches!(&input.handle, Handle::Given(buffer) if pool.id(buffer) == Some(block));
+            let is_given = |input: &&Input<'_>| match &input.handle {
+                Handle::Given(buffer) => pool.id(buffer) == Some(block),
+                Handle::Lent(_) => false,
+            };
             if owners > 0 && owners > call.inputs.iter().filter(is_given).count() {
                 return Err(Mismatch::Output);
             }
@@ -138,13 +141,14 @@ impl Node {
         &mut self,
         call: &Call<'_>,
         aliased: Vec<Buffer>,
+        pool: &Pool,
         path: &mut Path,
     ) -> Result<Vec<Buffer>> {
         for &(index, _) in &self.kept {
             call.inputs[index].buffer().address_on(call.stream)?;
         }
         let mut aliased = aliased.into_iter();
-        let _staged = self.copies.aim(call, self.graph.pool())?;
+        let _staged = self.copies.aim(call, pool)?;
         self.graph.replay(call.stream, self.copies.transfers(), |pool, run| {
             path.begin_call(run);
             path.blocks.extend(
@@ -153,7 +157,7 @@ impl Node {
             let first = path.blocks.len();
             let result = |output: &Output| match *output {
                 Output::Fresh { index, address, len } if first + index == path.blocks.len() => {
-                    let block = pool.lend(&self.fresh[index], run);
+                    let block = pool.add_output(&self.fresh[index], run);
                     path.blocks.push(block);
                     pool.handle(block, address, len)
                 }
@@ -166,8 +170,8 @@ impl Node {
         })
     }
 
-    /// Where the blocks that it adds to the path are.
-    pub(super) fn places(&self) -> impl Iterator<Item = &Place> {
+    /// The places of the blocks that the graph adds to the path, in order.
+    pub(super) fn places(&self) -> impl Iterator<Item = &OutputPlace> {
         self.kept.iter().map(|(_, place)| place).chain(&self.fresh)
     }
 }

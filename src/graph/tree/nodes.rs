@@ -25,9 +25,9 @@ pub(super) struct Nodes {
 pub(super) struct Branch {
     /// Oldest first.
     pub nodes: SmallVec<[NodeId; 2]>,
-    /// How many have been recorded here, less those that were forgiven.
+    /// How many graphs have been recorded here, less those whose removal was [`Exit::Forgiven`].
     pub recordings: usize,
-    /// The last to go was recorded only to find that its path does not fit the budget.
+    /// The last graph to be removed from here did not fit the budget together with its path.
     pub over_budget: bool,
 }
 

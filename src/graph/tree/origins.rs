@@ -20,53 +20,53 @@ pub(super) struct Origins<'a> {
 pub(super) struct Results {
     /// What the caller gets.
     pub buffers: Vec<Buffer>,
-    /// How to make each of those again.
+    /// How a replay makes each of `buffers` again.
     pub outputs: Vec<Output>,
-    /// The blocks that the capture allocated for them.
+    /// The blocks that the capture has allocated for the results.
     pub fresh: Vec<BlockId>,
-    /// One is outside the pool and nobody else owns it. So it is not a constant, but something that the
-    /// closure makes anew and a replay cannot.
+    /// Some result is outside the pool, and nobody else owns it. So it is not a constant, but something
+    /// that the closure makes anew and a replay cannot.
     pub unrepeatable: bool,
 }
 
 impl<'a> Origins<'a> {
     pub(super) fn of(buffers: &[Buffer], pool: &'a Pool) -> Self {
-        let (inspector, mut arguments) = (pool.inspect(), AHashMap::<_, Vec<_>>::new());
+        let locked = pool.lock();
+        let mut arguments = AHashMap::<_, Vec<_>>::new();
         for (index, buffer) in buffers.iter().enumerate() {
-            if let Some(block) = inspector.id(buffer) {
+            if let Some(block) = locked.id(buffer) {
                 arguments.entry(block).or_default().push((index, buffer.span()));
             }
         }
         Self { pool, arguments }
     }
 
-    /// Must be called inside the capture.
+    /// Works out where each of the closure's results has come from. Call this inside the capture.
     pub(super) fn trace(&self, mut buffers: Vec<Buffer>, call: &Call<'_>) -> Result<Results> {
-        let (mut outputs, mut fresh, mut indices) = (Vec::new(), Vec::new(), AHashMap::new());
+        let mut outputs = Vec::new();
+        let mut fresh = Vec::new();
+        let mut fresh_indices = AHashMap::new();
         for buffer in &mut buffers {
-            let (address, len) = (buffer.address(), buffer.len());
-            let block = self.pool.inspect().id(buffer);
-            outputs.push(
-                if let Some((index, offset)) = block.and_then(|block| self.argument(block, buffer))
-                {
-                    if call.roles[index].is_copied() {
-                        *buffer = call.inputs[index].buffer().view(offset..offset + len)?;
-                    }
-                    Output::Input { index, offset, len }
-                } else if let Some(block) =
-                    block.filter(|&block| self.pool.inspect().run(block) == 0)
-                {
-                    let index = *indices.entry(block).or_insert_with(|| {
-                        fresh.push(block);
-                        fresh.len() - 1
-                    });
-                    Output::Fresh { index, address, len }
-                } else {
-                    // A use is how the tree will hear of its end.
-                    buffer.address_on(call.stream)?;
-                    Output::Outside(buffer.downgrade())
-                },
-            );
+            let len = buffer.len();
+            let block = self.pool.lock().id(buffer);
+            // A block that no run has written yet must be this capture's.
+            let is_fresh = |&block: &BlockId| self.pool.lock().run(block).is_none();
+            if let Some((index, offset)) = block.and_then(|block| self.argument(block, buffer)) {
+                if call.roles[index].is_copied() {
+                    *buffer = call.inputs[index].buffer().view(offset..offset + len)?;
+                }
+                outputs.push(Output::Input { index, offset, len });
+            } else if let Some(block) = block.filter(is_fresh) {
+                let index = *fresh_indices.entry(block).or_insert_with(|| {
+                    fresh.push(block);
+                    fresh.len() - 1
+                });
+                outputs.push(Output::Fresh { index, address: buffer.address(), len });
+            } else {
+                // This makes the graph pin the buffer, so the tree will hear when it is dropped.
+                buffer.address_on(call.stream)?;
+                outputs.push(Output::Outside(buffer.downgrade()));
+            }
         }
         let is_only_ours = |(buffer, output): (&Buffer, &Output)| {
             let ours = || buffers.iter().filter(|other| other.shares_block(buffer)).count() as u64;

@@ -1,17 +1,17 @@
 //! The calls that a tree has made since it was last at its root.
 
 use super::NodeId;
-use crate::pool::{BlockId, Inspector};
+use crate::pool::{BlockId, LockedPool};
 
 /// No call of a path overwrites a block of the path that is still in use, so all of those are intact.
 #[derive(Default)]
 pub(super) struct Path {
     pub position: Position,
-    /// Every block that its calls have added, in order. An index means the same on every pass through a
-    /// node. Since these are weak, they are also the checkpoint to restore before the next recording.
+    /// Every block that the path's calls have added, in order. An index into this means the same on every
+    /// pass through a node. The list is also the checkpoint to restore before the next recording.
     pub blocks: Vec<BlockId>,
     pub calls: usize,
-    /// The number of its first run.
+    /// The number of the path's first run.
     first_run: u64,
 }
 
@@ -27,7 +27,8 @@ pub(super) enum Position {
 impl Path {
     pub(super) fn end(&mut self) {
         self.blocks.clear();
-        (self.position, self.calls) = (Position::Root, 0);
+        self.position = Position::Root;
+        self.calls = 0;
     }
 
     /// Notes a call, whose new blocks are to be added next.
@@ -39,14 +40,15 @@ impl Path {
         self.calls += 1;
     }
 
+    /// Whether every block of the path has been dropped.
     #[inline]
-    pub(super) fn is_dead(&self, pool: &mut Inspector) -> bool {
+    pub(super) fn is_dead(&self, pool: &LockedPool) -> bool {
         self.blocks.iter().rev().all(|&block| pool.owners(block) == 0)
     }
 
     /// Whether `block`, an owned block of the pool, is one of the path's.
     #[inline]
-    pub(super) fn has(&self, block: BlockId, pool: &Inspector) -> bool {
-        self.calls > 0 && pool.run(block) >= self.first_run
+    pub(super) fn has(&self, block: BlockId, pool: &LockedPool) -> bool {
+        self.calls > 0 && pool.run(block).is_some_and(|run| run >= self.first_run)
     }
 }

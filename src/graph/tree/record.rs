@@ -22,24 +22,27 @@ impl Tree {
         let kept: Vec<_> =
             self.blocks_with(&call, &[Role::Kept]).into_iter().map(|(_, block)| block).collect();
 
-        let (key, options, mut results) = (call.key, self.capture_options(&call), Vec::new());
-        let cast = call.cast(&self.pool);
-        let ((), script) = self.pool.run_warm_up(call.stream, &options, true, |capture| {
+        let key = call.key;
+        let options = self.capture_options(&call);
+        let shapes = call.shapes(&self.pool);
+        let mut results = Vec::new();
+        let ((), lifetimes) = self.pool.run_warm_up(call.stream, &options, true, |capture| {
             results = body(call.into_arguments())?;
             self.claim(capture, &results);
             Ok(())
         })?;
 
-        self.scripts.remember(key, cast, script);
+        self.rehearsals.remember(key, shapes, lifetimes);
 
-        let mut pool = self.pool.inspect();
-        let (run, mut seen) = (pool.last_run(), AHashSet::new());
+        let pool = self.pool.lock();
+        let run = pool.last_run();
+        let mut seen = AHashSet::new();
         let blocks = results.iter().filter_map(|result| pool.id(result));
         self.path.begin_call(run);
         self.path.blocks.extend(kept);
         self.path
             .blocks
-            .extend(blocks.filter(|&block| pool.run(block) == run && seen.insert(block)));
+            .extend(blocks.filter(|&block| pool.run(block) == Some(run) && seen.insert(block)));
         drop(pool);
         self.path.position = Position::OffTree;
         self.keys[key].warm = true;
@@ -58,27 +61,32 @@ impl Tree {
         let kept = self.blocks_with(&call, &[Role::Kept]);
         let in_place = self.blocks_with(&call, &[Role::Kept, Role::OnPath]);
 
-        let script = self.scripts.find(call.key, &call.cast(&self.pool));
-        // The plan backs just the pages that it needs, which the warm-up's are not.
-        script.iter().try_for_each(|_| self.pool.trim().map(drop))?;
+        let lifetimes = self.rehearsals.find(call.key, &call.shapes(&self.pool));
+        if lifetimes.is_some() {
+            // The plan will back just the pages that it needs, which are not those of the warm-up.
+            self.pool.trim()?;
+        }
 
-        let (mut inputs, mut results) = (Vec::new(), Results::default());
+        let mut inputs = Vec::new();
+        let mut results = Results::default();
         let (graph, ()) =
             self.pool.capture_with(call.stream, self.capture_options(&call), |capture| {
-                let arguments = self.bind(&mut call, &mut inputs, script.is_some())?;
-                // A path's order is fixed, so its outputs may lie in other graphs' scratch.
-                script.iter().try_for_each(|script| capture.recorder.follow(script, false))?;
+                let arguments = self.bind(&mut call, &mut inputs, lifetimes.is_some())?;
+                if let Some(lifetimes) = &lifetimes {
+                    // A path's order is fixed, so its outputs may lie in other graphs' scratch.
+                    capture.recorder.follow(lifetimes, false)?;
+                }
                 let origins = Origins::of(&arguments, &self.pool);
                 results = origins.trace(body(arguments)?, &call)?;
                 self.claim(capture, &results.buffers);
                 Ok(())
             })?;
-        let mut graph = graph.replayer;
-        // Each call shows these to be intact, and they are other blocks each time.
+        let mut graph = graph.into_replayer();
+        // These inputs are different blocks at each call, and the path shows that they are intact.
         graph.stop_checking(in_place.into_iter().map(|(_, block)| block));
 
         let Results { buffers, outputs, fresh, unrepeatable } = results;
-        let place = |block| self.pool.inspect().place(block);
+        let place = |block| self.pool.lock().place(block);
         let mut node = Node {
             key: call.key,
             parent,
@@ -99,7 +107,9 @@ impl Tree {
         };
         let _staged = node.copies.aim(&call, &self.pool)?;
         node.graph.replay(call.stream, node.copies.transfers(), |pool, run| {
-            fresh.iter().for_each(|&block| pool.set_run(block, run));
+            for &block in &fresh {
+                pool.set_run(block, run);
+            }
             self.path.begin_call(run);
             self.path.blocks.extend(kept.iter().map(|(_, block)| block).chain(&fresh));
         })?;
@@ -118,7 +128,7 @@ impl Tree {
 
     /// The index and the block of each input that has one of `roles`, which are roles within the pool.
     fn blocks_with(&self, call: &Call<'_>, roles: &[Role]) -> Vec<(usize, BlockId)> {
-        let pool = self.pool.inspect();
+        let pool = self.pool.lock();
         let indices = (0..call.roles.len()).filter(|&index| roles.contains(&call.roles[index]));
         indices.filter_map(|index| Some((index, pool.id(call.inputs[index].buffer())?))).collect()
     }
@@ -143,7 +153,8 @@ impl Tree {
         bindings: &mut Vec<Binding>,
         planned: bool,
     ) -> Result<Vec<Buffer>> {
-        let (allocator, mut arguments) = (self.pool.allocator(), Vec::new());
+        let allocator = self.pool.allocator();
+        let mut arguments = Vec::new();
         for (input, role) in call.inputs.iter_mut().zip(&call.roles) {
             let len = input.buffer().len();
             let argument = match role {

@@ -131,7 +131,7 @@ pub unsafe extern "C" fn graphpool_scope_finish(
         let claims: Claims = outputs.iter().copied().collect();
         match *required("scope", scope)? {
             Scope::Attached(attachment) => _ = attachment.finish(&claims)?,
-            Scope::WarmUp(capture) => _ = capture.finish_warm_up(&claims, false)?,
+            Scope::WarmUp(capture) => _ = capture.finish_warm_up(&claims)?,
             Scope::Filtered(_scope, pool) => pool.check_live(outputs.iter().copied())?,
         }
         Ok(())

@@ -1,4 +1,4 @@
-//! From the tags in the device's log back to blocks.
+//! From the tags in the device's log of faults back to blocks.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 
 use crate::device::{self, FaultLog, Poison};
-use crate::pool::seen::{Seen, Symbols};
+use crate::pool::memory::{BlockCopy, Symbols};
 use crate::report::{Corruption, Fault, FaultKind};
 
 /// How many tags are remembered after their last check has been queued. A GPU runs only about a
@@ -27,37 +27,39 @@ pub(super) struct Tags {
 
 #[derive(Clone)]
 struct Tagged {
-    block: Seen,
+    block: BlockCopy,
     graph: Option<Arc<str>>,
-    /// Poison in it proves nothing.
-    excused: bool,
+    /// Poison in the block proves nothing.
+    is_excused: bool,
 }
 
 /// A fault whose tags have been looked up.
 pub(super) struct Found {
     fault: device::Fault,
+    /// The block whose check found the fault.
     checked: Option<Tagged>,
-    /// Whose poison was in it.
+    /// The freed block whose poison was found.
     source: Option<Tagged>,
 }
 
 impl Tags {
     /// Tags ascend until they wrap around, and none is 0.
-    pub(super) fn add(&mut self, block: Seen, graph: Option<Arc<str>>) -> u32 {
+    pub(super) fn add(&mut self, block: BlockCopy, graph: Option<Arc<str>>) -> u32 {
         let mut later = (self.last..=u32::MAX).skip(1).chain(1..);
         self.last = later.find(|tag| !self.known.contains_key(tag)).unwrap_or_default();
-        self.known.insert(self.last, Tagged { block, graph, excused: false });
+        self.known.insert(self.last, Tagged { block, graph, is_excused: false });
         self.last
     }
 
-    pub(super) fn get(&self, tag: u32) -> Option<Seen> {
+    pub(super) fn block(&self, tag: u32) -> Option<BlockCopy> {
         self.known.get(&tag).map(|tagged| tagged.block.clone())
     }
 
-    /// For a graph that has a block with no guard, which starts with whatever poison was there before.
-    pub(super) fn excuse(&mut self, tags: &[u32]) {
+    pub(super) fn excuse_poison(&mut self, tags: &[u32]) {
         for tag in tags {
-            self.known.entry(*tag).and_modify(|tagged| tagged.excused = true);
+            if let Some(tagged) = self.known.get_mut(tag) {
+                tagged.is_excused = true;
+            }
         }
     }
 
@@ -69,60 +71,63 @@ impl Tags {
         }
     }
 
-    pub(super) fn take(&mut self, log: &FaultLog) -> Vec<Found> {
+    pub(super) fn take_found(&mut self, log: &FaultLog) -> Vec<Found> {
         self.look_up(log);
         std::mem::take(&mut self.found)
     }
 
+    /// Empties the device's log, while the tags in it are still known.
     fn look_up(&mut self, log: &FaultLog) {
         for fault in log.take() {
             let checked = self.known.get(&fault.tag).cloned();
+            let is_excused = checked.as_ref().is_some_and(|checked| checked.is_excused);
             let graph = checked.as_ref().and_then(|checked| checked.graph.as_ref());
             let source = match fault.kind {
                 device::FaultKind::Overrun(_) => None,
-                device::FaultKind::Stale(_)
-                    if checked.as_ref().is_some_and(|checked| checked.excused) =>
-                {
-                    continue;
-                }
-                // Several tags can have one poison. The likeliest is of the same graph, and recent.
-                device::FaultKind::Stale(poison) => (self.known.iter())
-                    .filter(|&(&tag, _)| Poison::of(tag) == poison)
-                    .max_by_key(|&(&tag, source)| (source.graph.as_ref() == graph, tag))
-                    .map(|(_, source)| source.clone()),
+                device::FaultKind::Stale(_) if is_excused => continue,
+                device::FaultKind::Stale(poison) => self.likeliest_source(poison, graph),
             };
             if self.found.len() < MAX_FOUND {
                 self.found.push(Found { fault, checked, source });
             }
         }
     }
+
+    /// Several tags can have one poison. The likeliest is a recent one of the same `graph`.
+    fn likeliest_source(&self, poison: Poison, graph: Option<&Arc<str>>) -> Option<Tagged> {
+        let candidates = self.known.iter().filter(|&(&tag, _)| Poison::of(tag) == poison);
+        let best = candidates.max_by_key(|&(&tag, source)| (source.graph.as_ref() == graph, tag));
+        best.map(|(_, source)| source.clone())
+    }
 }
 
-/// This resolves stacks, so hold no lock.
+/// This resolves stacks, so no lane may be locked.
 pub(super) fn report(mut found: Vec<Found>) -> Option<Corruption> {
     found.sort_by_key(|found| found.fault.tag);
-    let (mut symbols, mut faults) = (None::<Symbols>, Vec::<Fault>::new());
+    let mut symbols = None::<Symbols>;
+    let mut faults = Vec::<Fault>::new();
     for Found { fault, checked, source } in found {
-        let mut describe = |tagged: Option<Tagged>| {
-            tagged
-                .map(|tagged| (symbols.get_or_insert_default().block(tagged.block), tagged.graph))
-                .unzip()
+        let mut describe = |tagged: &Option<Tagged>| {
+            let block = tagged.as_ref()?.block.clone();
+            Some(symbols.get_or_insert_default().block(block))
         };
-        let (kind, (block, graph)) = match fault.kind {
+        let (kind, culprit) = match fault.kind {
             device::FaultKind::Overrun(offset) => {
-                (FaultKind::Overrun { offset: offset.into() }, describe(checked))
+                (FaultKind::Overrun { offset: offset.into() }, checked)
             }
             device::FaultKind::Stale(_) => {
-                (FaultKind::StaleRead { into: describe(checked).0 }, describe(source))
+                (FaultKind::StaleRead { into: describe(&checked) }, source)
             }
         };
-        // Poison spreads, and each replay reports again. The first sighting says it all.
+        let block = describe(&culprit);
+        // Poison spreads, and each replay reports it again, so only the first sighting is kept.
         let is_repeat = |known: &Fault| {
             known.block == block
                 && std::mem::discriminant(&known.kind) == std::mem::discriminant(&kind)
         };
         if !faults.iter().any(is_repeat) {
-            faults.push(Fault { kind, block, graph: graph.flatten().map(|name| name.to_string()) });
+            let graph = culprit.and_then(|culprit| culprit.graph).map(|name| name.to_string());
+            faults.push(Fault { kind, block, graph });
         }
     }
     (!faults.is_empty()).then_some(Corruption { faults })

@@ -1,0 +1,21 @@
+//! What `src/graph` and the address layer ask of a private pool.
+//!
+//! A [`Recorder`] holds a pool open for one recording. As that ends it is [audited](audit) and
+//! [checked for leaks](leak_check), and its graph can then become a [`Replayer`]. Between recordings a
+//! pool can go back to a [checkpoint], and a recording can follow a [plan](planning).
+
+mod audit;
+pub(super) mod checkpoint;
+pub(super) mod leak_check;
+mod outputs;
+pub(super) mod planning;
+mod recorder;
+pub(super) mod replay;
+pub(super) mod uploads;
+
+pub use checkpoint::Checkpoint;
+pub(crate) use leak_check::Claim;
+pub(crate) use outputs::{LockedPool, OutputPlace};
+pub(crate) use planning::Prospect;
+pub(crate) use recorder::{Finished, Recorder, RecorderOptions};
+pub(crate) use replay::Replayer;

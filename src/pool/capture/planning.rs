@@ -1,0 +1,266 @@
+//! Turning a rehearsal's lifetimes into addresses, for a capture to follow or for an estimate.
+//!
+//! A plan lies in the first region of the pool's large arena, whatever the sizes of its blocks. So it
+//! leaves at most two pages part empty: one above the scratch, and one below the outputs, which are at
+//! the top of the region.
+
+use std::ops::Range;
+
+use ahash::AHashSet;
+use rangemap::{RangeMap, RangeSet};
+
+use crate::device::{DeviceErrorKind, PAGE};
+use crate::plan::{self, Space};
+use crate::pool::engine::{Core, Goal, GrowthGuard, PoolHandle};
+use crate::pool::lane::PoolLane;
+use crate::pool::memory::{BlockId, LARGE};
+use crate::pool::options::Backing;
+use crate::pool::private::{Lifetimes, PlannedOffsets};
+use crate::report::{Estimate, Share};
+use crate::{Error, Result};
+
+/// The region that a pool's plans lie in, and what is in it. All but `addresses` is in offsets.
+struct Region {
+    /// These start at 0 if the region has yet to be reserved.
+    addresses: Range<u64>,
+    occupants: Vec<Occupant>,
+    /// The bytes that each graph touches, with its number. A graph that is only projected has none.
+    touched: Vec<(Option<u64>, Range<u64>)>,
+    backed: RangeSet<u64>,
+}
+
+/// Bytes that a plan must work around.
+struct Occupant {
+    span: Range<u64>,
+    /// The block that has those bytes. The planned capture may free it.
+    block: Option<BlockId>,
+    /// The number of the graph whose output that block is.
+    graph: Option<u64>,
+}
+
+impl Region {
+    /// `None` if the pool is made of segments. A region that is yet to be reserved has room for `bytes`.
+    fn of(core: &Core, lane: &PoolLane, bytes: u64) -> Option<Self> {
+        let memory = lane.memory();
+        if memory.backing() != Backing::Virtual {
+            return None;
+        }
+        let len = bytes.min(core.device().capacity()).next_multiple_of(PAGE);
+        let mut region = Self {
+            addresses: 0..len.max(core.region_len(LARGE)),
+            occupants: Vec::new(),
+            touched: Vec::new(),
+            backed: RangeSet::new(),
+        };
+        let Some(addresses) = memory.first_region(LARGE) else { return Some(region) };
+        region.addresses = addresses;
+
+        let pool = lane.pool();
+        for (slot, block) in memory.occupying() {
+            let graph = pool.captured().get(slot).map(|captured| captured.graph());
+            region.add_occupant(&block.span(), Some(memory.id(slot)), graph);
+        }
+        let read =
+            pool.recording().into_iter().flat_map(|open| open.branches().off_limits().clone());
+        for span in memory.lent_spans().chain(read) {
+            region.add_occupant(&span, None, None);
+        }
+        for graph in pool.graphs().all() {
+            region.add_footprint(Some(graph.number), &graph.footprint);
+        }
+        region.backed =
+            memory.chunks_of(LARGE).filter_map(|chunk| region.offsets(&chunk.span)).collect();
+        Some(region)
+    }
+
+    fn add_occupant(&mut self, addresses: &Range<u64>, block: Option<BlockId>, graph: Option<u64>) {
+        if let Some(span) = self.offsets(addresses) {
+            self.occupants.push(Occupant { span, block, graph });
+        }
+    }
+
+    fn add_footprint(&mut self, graph: Option<u64>, footprint: &RangeSet<u64>) {
+        for addresses in footprint.iter() {
+            if let Some(span) = self.offsets(addresses) {
+                self.touched.push((graph, span));
+            }
+        }
+    }
+
+    fn len(&self) -> u64 {
+        self.addresses.end - self.addresses.start
+    }
+
+    /// The offsets of `span`, if it starts in the region.
+    fn offsets(&self, span: &Range<u64>) -> Option<Range<u64>> {
+        let Range { start, end } = self.addresses;
+        self.addresses.contains(&span.start).then(|| span.start - start..span.end.min(end) - start)
+    }
+
+    /// The offsets of each item of `lifetimes`. With `outputs_apart`, outputs keep clear of other graphs.
+    fn place(&self, lifetimes: &Lifetimes, outputs_apart: bool) -> Option<Vec<Range<u64>>> {
+        let life_of = |occupant: &Occupant| lifetimes.freed.get(&occupant.block?);
+        let occupants = self.occupants.iter().map(|it| (it.span.clone(), life_of(it).cloned()));
+        let off_limits =
+            lifetimes.off_limits.iter().filter_map(|span| Some((self.offsets(span)?, None)));
+        // A graph whose outputs this one frees has to run just before it anyway, so the two can share.
+        let freed = self.occupants.iter().filter(|occupant| life_of(occupant).is_some());
+        let feeders: AHashSet<_> = freed.filter_map(|occupant| occupant.graph).collect();
+        let is_feeder = |graph: &Option<u64>| graph.is_some_and(|graph| feeders.contains(&graph));
+        let shared = self.touched.iter().filter(|(graph, _)| outputs_apart && !is_feeder(graph));
+        let space = Space {
+            len: self.len(),
+            occupants: occupants.chain(off_limits).collect(),
+            shared: shared.map(|(_, span)| span.clone()).collect(),
+        };
+        let offsets = plan::plan(&lifetimes.items, &space)?.into_iter();
+        Some(
+            offsets.zip(&lifetimes.items).map(|(offset, item)| offset..offset + item.len).collect(),
+        )
+    }
+}
+
+/// The whole pages that cover `spans`.
+fn pages_under(spans: &[Range<u64>]) -> RangeSet<u64> {
+    spans.iter().map(|span| span.start / PAGE * PAGE..span.end.next_multiple_of(PAGE)).collect()
+}
+
+fn total(spans: &RangeSet<u64>) -> u64 {
+    spans.iter().map(|span| span.end - span.start).sum()
+}
+
+fn shifted(span: &Range<u64>, by: u64) -> Range<u64> {
+    by + span.start..by + span.end
+}
+
+/// Gives the pool's open capture a plan. See [`Recorder::follow`](super::Recorder::follow).
+pub(super) fn follow(pool: &PoolHandle, lifetimes: &Lifetimes, outputs_apart: bool) -> Result<()> {
+    let region = Region::of(pool.core(), &pool.lock(), lifetimes.bytes());
+    let Some(region) = region else { return Ok(()) };
+    let spans = region.place(lifetimes, outputs_apart).unwrap_or_default();
+    let pages = pages_under(&spans);
+
+    // Until the recording has the plan, only this lock keeps its pages from being released again.
+    let growth = pool.core().lock_growth();
+    let mut plan = PlannedOffsets::default();
+    if !spans.is_empty()
+        && let Some(start) = back(pool, &growth, region.len(), &pages)?
+    {
+        let mut spans = spans.iter().map(|span| shifted(span, start));
+        let by_branch = lifetimes.branch_lens.iter().map(|&len| spans.by_ref().take(len).collect());
+        let pages = pages.iter().map(|span| shifted(span, start));
+        plan = PlannedOffsets::new(by_branch.collect(), pages.collect());
+    }
+    if let Some(recording) = pool.lock().recording_mut() {
+        recording.follow(plan);
+    }
+    Ok(())
+}
+
+/// Backs the `pages` at some offsets in the pool's first region, and returns the start of that region.
+/// `None` if there is no room.
+fn back(
+    pool: &PoolHandle,
+    growth: &GrowthGuard<'_>,
+    region_len: u64,
+    pages: &RangeSet<u64>,
+) -> Result<Option<u64>> {
+    let core = pool.core();
+    let missing_from = |lane: &PoolLane| -> RangeSet<u64> {
+        let backed = Region::of(core, lane, 0).map(|region| region.backed).unwrap_or_default();
+        pages.iter().flat_map(|span| backed.gaps(span).collect::<Vec<_>>()).collect()
+    };
+    let missing = total(&missing_from(&pool.lock()));
+    for goal in [Goal::Spare(missing), Goal::All] {
+        core.reclaim(growth, goal, Some(pool.lane()))?;
+        let mut lane = pool.lock();
+        let region = lane.first_region(LARGE, region_len)?;
+        let missing = missing_from(&lane);
+        if !core.has_room_for(total(&missing)) || region.end - region.start < region_len {
+            continue;
+        }
+        let back_span = |span: &Range<u64>| {
+            let growth = lane.memory().growth_at(LARGE, shifted(span, region.start));
+            growth.map_or(Ok(()), |growth| lane.grow(LARGE, growth, core.pace(LARGE), None, &[]))
+        };
+        match missing.iter().try_for_each(back_span) {
+            Ok(()) => return Ok(Some(region.start)),
+            Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(None)
+}
+
+/// A capture that is still to come.
+pub(crate) struct Prospect<'a> {
+    pub name: &'a str,
+    pub lifetimes: &'a Lifetimes,
+    pub holds_outputs: bool,
+}
+
+/// What a pool that has just been trimmed will reserve, once `prospects` have been captured in order.
+pub(crate) fn estimate(pool: &PoolHandle, prospects: &[Prospect<'_>]) -> Result<Estimate> {
+    let lane = pool.lock();
+    lane.refuse_recording()?;
+    lane.refuse_asleep()?;
+    let bytes = prospects.iter().map(|prospect| prospect.lifetimes.bytes()).sum();
+    let mut region = Region::of(pool.core(), &lane, bytes)
+        .ok_or(Error::WrongBacking { action: "plan", needs: Backing::Virtual })?;
+    let mut footprints = footprints(&lane);
+    drop(lane);
+    let backed_before = total(&region.backed);
+
+    for &Prospect { name, lifetimes, holds_outputs } in prospects {
+        let spans = region
+            .place(lifetimes, holds_outputs)
+            .ok_or_else(|| Error::GraphTooLarge { graph: name.to_owned() })?;
+        let is_freed = |block| lifetimes.freed.contains_key(&block);
+        region.occupants.retain(|occupant| !occupant.block.is_some_and(is_freed));
+        for (span, item) in spans.iter().zip(&lifetimes.items) {
+            if holds_outputs && item.is_output {
+                region.occupants.push(Occupant { span: span.clone(), block: None, graph: None });
+            }
+        }
+        region.backed.extend(pages_under(&spans));
+
+        let mut footprint = lifetimes.reads.clone();
+        footprint.extend(spans.iter().map(|span| shifted(span, region.addresses.start)));
+        region.add_footprint(None, &footprint);
+        footprints.push((name.to_owned(), footprint));
+    }
+    let reserved_bytes = pool.counters().reserved() + total(&region.backed) - backed_before;
+    Ok(Estimate { reserved_bytes, shares: shares_of(footprints) })
+}
+
+/// How much of the pool each of its graphs uses, oldest first.
+pub(crate) fn shares(pool: &PoolHandle) -> Vec<Share> {
+    let footprints = footprints(&pool.lock());
+    shares_of(footprints)
+}
+
+/// The name and the footprint of each graph that has not been dropped.
+fn footprints(lane: &PoolLane) -> Vec<(String, RangeSet<u64>)> {
+    let graphs = lane.pool().graphs().surviving();
+    graphs.map(|graph| (graph.writer.name().to_string(), graph.footprint.clone())).collect()
+}
+
+fn shares_of(footprints: Vec<(String, RangeSet<u64>)>) -> Vec<Share> {
+    // For each byte, the index of the one graph that touches it, or `None` if several do.
+    let mut only_user = RangeMap::new();
+    let mut shares = Vec::new();
+    for (index, (graph, footprint)) in footprints.into_iter().enumerate() {
+        for span in footprint.iter() {
+            let untouched: Vec<_> = only_user.gaps(span).collect();
+            only_user.insert(span.clone(), None);
+            only_user.extend(untouched.into_iter().map(|span| (span, Some(index))));
+        }
+        shares.push(Share { graph, bytes: total(&footprint), exclusive_bytes: 0 });
+    }
+    for (span, user) in only_user {
+        if let Some(index) = user {
+            shares[index].exclusive_bytes += span.end - span.start;
+        }
+    }
+    shares
+}

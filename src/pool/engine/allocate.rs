@@ -1,0 +1,161 @@
+//! Allocation beyond the fast path: choosing a request's pool, and asking its lane.
+
+use super::{Core, finish_frees, guard_checks};
+use crate::device::{CaptureStatus, DeviceError, Patience, Stream};
+use crate::heap::MAX_LEN;
+use crate::history::{Addresses, Context, unwind};
+use crate::pool::lane::{
+    Destination, LaneRef, Refusal, RoutedRequest, Taken, directory, is_persistent,
+};
+use crate::pool::memory::{GUARD, Request};
+use crate::pool::options::Checks;
+use crate::report::OutOfMemory;
+use crate::{Error, Result};
+
+/// Why an allocation has failed.
+pub(crate) enum Failure {
+    /// The caller must tell the observers. `lane` is the one that was asked.
+    OutOfMemory {
+        report: Box<OutOfMemory>,
+        lane: LaneRef,
+    },
+    Other(Error),
+}
+
+/// Why one attempt at an allocation has ended with no block.
+pub(super) enum Stop {
+    /// Another thread has ended the recording that the request was routed to.
+    RouteClosed,
+    Failed(Failure),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(Failure::Other(error))
+    }
+}
+
+impl From<DeviceError> for Stop {
+    fn from(error: DeviceError) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::RecordingEnded => Self::RouteClosed,
+            Refusal::Asleep(error) => error.into(),
+        }
+    }
+}
+
+impl Core {
+    /// Allocates a block, or nothing for zero bytes.
+    #[cold]
+    pub(crate) fn allocate(
+        &self,
+        request: Request,
+        stream: &Stream,
+    ) -> Result<Option<Taken>, Failure> {
+        self.device().check_stream(stream).map_err(Failure::Other)?;
+        self.refuse_bad_setting().map_err(Failure::Other)?;
+        match request.bytes {
+            0 => return Ok(None),
+            1..=MAX_LEN => {}
+            bytes => return Err(Failure::Other(Error::AbsurdSize { bytes: bytes as usize })),
+        }
+        loop {
+            let mut stack = Addresses::new();
+            let mut routed = self.route(request, stream).map_err(Failure::Other)?;
+            let _context;
+            if routed.keeps_stack || self.shared.history().takes_stacks() {
+                unwind(&mut stack);
+                routed.stack = &stack;
+                _context = Context::gather(false);
+            }
+            let attempt = if routed.request.guarded {
+                guard_checks::allocate_guarded(self, &routed)
+            } else {
+                self.take_or_grow(&routed)
+            };
+            match attempt {
+                Ok(taken) => return Ok(Some(taken)),
+                Err(Stop::RouteClosed) => {}
+                Err(Stop::Failed(failure)) => return Err(failure),
+            }
+        }
+    }
+
+    /// Decides which pool a request is for, and whether its block is guarded.
+    fn route<'a>(&self, mut request: Request, stream: &'a Stream) -> Result<RoutedRequest<'a>> {
+        let routes = self.shared.routes();
+        let capture = if routes.any() { stream.capture_id()? } else { None };
+        // A warm-up runs for real, so to it a persistent block is just an ordinary one.
+        let target = if capture.is_none() && is_persistent() {
+            None
+        } else {
+            routes.target(self.shared.id(), capture, stream)
+        };
+        let destination = match target {
+            None => Destination::Stream,
+            Some(_) if is_persistent() => Destination::Persistent,
+            Some(target) if target.allocator == self.shared.id() => Destination::Recording(target),
+            Some(target) => {
+                let pool = target.lane.lock().map(|lane| lane.name().to_owned());
+                return Err(Error::ForeignPool { pool: pool.unwrap_or_default() });
+            }
+        };
+        match destination {
+            Destination::Recording(target) => request.planned |= target.is_rehearsal,
+            Destination::Stream | Destination::Persistent => self.refuse_default_asleep()?,
+        }
+        request.guarded = request.bytes < MAX_LEN - GUARD
+            && match destination {
+                Destination::Recording(target) => target.checks == Checks::Full,
+                Destination::Persistent => self.shared.wants_guards()?,
+                // Our kernels must stay out of a capture that no pool is attached to.
+                Destination::Stream => {
+                    self.shared.wants_guards()? && stream.status()? == CaptureStatus::None
+                }
+            };
+        let keeps_stack = target.map_or(request.guarded, |target| target.stacks);
+        Ok(RoutedRequest { request, stream, destination, stack: &[], keeps_stack })
+    }
+
+    pub(super) fn take_or_grow(&self, routed: &RoutedRequest<'_>) -> Result<Taken, Stop> {
+        if let Some(lane) = self.existing_lane(routed) {
+            if let Some(taken) = take(lane, routed)? {
+                return Ok(taken);
+            }
+            finish_frees(lane, Patience::None)?;
+            if let Some(taken) = take(lane, routed)? {
+                return Ok(taken);
+            }
+        }
+        self.device().sweep();
+        tracing::trace!(bytes = routed.request.bytes, "no cached block fits");
+        self.grow_and_take(routed)
+    }
+
+    /// The lane for `routed`, if that is open already. This also tells the fast path where it is.
+    pub(super) fn existing_lane(&self, routed: &RoutedRequest<'_>) -> Option<LaneRef> {
+        match routed.destination {
+            Destination::Recording(target) => Some(target.lane),
+            Destination::Persistent => self.default_lane(None),
+            Destination::Stream => {
+                let key = routed.stream.key();
+                let recent = directory::recent_lane_for(self.shared.id(), key);
+                let still_open = recent.filter(|lane| lane.lock().is_some());
+                let lane = still_open.or_else(|| self.default_lane(Some(routed.stream)))?;
+                directory::remember_lane_for(self.shared.id(), key, lane);
+                Some(lane)
+            }
+        }
+    }
+}
+
+/// Takes a block from the cache of `lane`, unless that lane has gone or has no span that fits.
+pub(super) fn take(lane: LaneRef, routed: &RoutedRequest<'_>) -> Result<Option<Taken>, Refusal> {
+    lane.lock().map_or(Ok(None), |mut lane| lane.take(routed))
+}

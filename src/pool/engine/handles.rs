@@ -1,0 +1,105 @@
+//! What the public `Allocator` and `Pool` share among their clones. Dropping one ends its subject.
+
+use std::sync::Arc;
+
+use super::{Core, registry};
+use crate::device::{Device, Fence};
+use crate::pool::lane::{LaneRef, PoolLane, Shared};
+use crate::pool::memory::{Counters, Extent};
+use crate::pool::options::{Backing, PoolOptions};
+use crate::pool::private::PrivatePool;
+use crate::sync::atomic::{AtomicU64, Ordering};
+use crate::sync::{Mutex, MutexGuard, rank};
+
+pub(crate) struct AllocatorHandle {
+    core: Arc<Core>,
+    /// The core has this too. Having it here saves the fast path a load.
+    shared: Arc<Shared>,
+}
+
+impl AllocatorHandle {
+    pub(crate) fn new(device: &Device, backing: Backing) -> Self {
+        let core = registry::register(device, |neighbour| Core::new(device, backing, neighbour));
+        Self { shared: core.shared.clone(), core }
+    }
+
+    #[inline]
+    pub(crate) fn core(&self) -> &Core {
+        &self.core
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.shared
+    }
+}
+
+impl Drop for AllocatorHandle {
+    fn drop(&mut self) {
+        registry::orphan(&self.core);
+    }
+}
+
+pub(crate) struct PoolHandle {
+    lane: LaneRef,
+    name: Arc<str>,
+    counters: Arc<Counters>,
+    /// Locked throughout each replay, which puts the pool's runs in one order. It holds the end of the
+    /// last run if that was on a per-thread stream, which other threads cannot always wait for.
+    replay_order: Mutex<rank::ReplayOrder, Option<Fence>>,
+    allocator: Arc<AllocatorHandle>,
+}
+
+impl PoolHandle {
+    pub(crate) fn new(allocator: &Arc<AllocatorHandle>, options: PoolOptions) -> Self {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
+        let number = || format!("#{}", NEXT_NUMBER.fetch_add(1, Ordering::Relaxed));
+        let name: Arc<str> = options.name.unwrap_or_else(number).into();
+        let counters = Counters::new(Extent::Pool);
+        let pool = PrivatePool::new(name.clone(), options.id);
+        let lane = allocator.core.open_private_lane(pool, options.backing, counters.clone());
+        Self { lane, name, counters, replay_order: Mutex::default(), allocator: allocator.clone() }
+    }
+
+    #[inline]
+    pub(crate) fn core(&self) -> &Core {
+        self.allocator.core()
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        self.allocator.shared()
+    }
+
+    #[inline]
+    pub(crate) fn lane(&self) -> LaneRef {
+        self.lane
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> PoolLane {
+        self.lane.lock_pool().expect("a pool's lane stays open while it has a handle")
+    }
+
+    #[inline]
+    pub(crate) fn lock_replay_order(&self) -> MutexGuard<'_, rank::ReplayOrder, Option<Fence>> {
+        self.replay_order.lock()
+    }
+}
+
+impl Drop for PoolHandle {
+    fn drop(&mut self) {
+        if let Some(mut lane) = self.lane.lock_pool() {
+            lane.pool_mut().close();
+        }
+        self.core().close_lane_if(self.lane, |_| true);
+    }
+}

@@ -1,0 +1,230 @@
+//! Work that involves more than one lane of an allocator.
+//!
+//! [`Core`] has the list of lanes, and the two locks that come before any lane's. Its methods
+//! [route](allocate) a request, [find memory](grow) for it, [give memory back](reclaim), and
+//! [sleep](mod@sleep).
+
+mod allocate;
+mod grow;
+mod guard_checks;
+mod handles;
+mod out_of_memory;
+mod reclaim;
+mod registry;
+mod sleep;
+
+use std::sync::Arc;
+
+use ahash::AHashMap;
+pub(crate) use allocate::Failure;
+pub(crate) use guard_checks::verify;
+pub(crate) use handles::{AllocatorHandle, PoolHandle};
+pub(crate) use reclaim::{Goal, finish_frees, retire_graphs};
+pub(crate) use registry::{disown, trim_orphans};
+
+use super::lane::{Lane, LaneGuard, LaneRef, Shared};
+use super::memory::{Counters, Extent, LaneCounters, Memory, Stats, Validity, ensure};
+use super::options::{Backing, Checks};
+use super::private::PrivatePool;
+use crate::Result;
+use crate::device::{Device, Stream, StreamKey};
+use crate::environment::{self, BadVariable};
+use crate::sync::atomic::{AtomicBool, Ordering};
+use crate::sync::{Mutex, MutexGuard, RwLock, rank};
+
+/// Shows that the caller holds an allocator's growth lock.
+pub(crate) type GrowthGuard<'a> = MutexGuard<'a, rank::Growth, ()>;
+
+/// One allocator. It outlives its handles for as long as it has memory.
+pub(crate) struct Core {
+    shared: Arc<Shared>,
+    /// The backing of each pool that does not choose its own.
+    backing: Backing,
+    /// What was wrong with `GRAPHPOOL_CHECKS`. The allocator's constructors cannot fail, so each
+    /// allocation and recording does instead.
+    bad_setting: Option<BadVariable>,
+    lanes: RwLock<rank::LaneList, Lanes>,
+    all_counters: Arc<Counters>,
+    default_counters: Arc<Counters>,
+    /// Held to grow or shrink any lane, to open or close a lane of the default pool, to change what the
+    /// history does, and to take a snapshot.
+    growth: Mutex<rank::Growth, ()>,
+    /// Held throughout a sleep or a wake.
+    sleep: Mutex<rank::Sleep, ()>,
+    /// The default pool is asleep, so it must not gain a lane. This is set under the growth lock.
+    is_default_asleep: AtomicBool,
+    /// See [`raw::expect_unrecorded_uses`](crate::raw::expect_unrecorded_uses).
+    expects_unrecorded_uses: AtomicBool,
+}
+
+#[derive(Default)]
+struct Lanes {
+    /// Oldest first.
+    all: Vec<LaneRef>,
+    /// The default pool's, by home stream.
+    default: AHashMap<Option<StreamKey>, LaneRef>,
+}
+
+impl Core {
+    fn new(device: &Device, backing: Backing, neighbour: Option<&Self>) -> Self {
+        let checks = environment::checks();
+        let level = checks.clone().ok().flatten().unwrap_or(Checks::BUILT_IN);
+        Self {
+            shared: Arc::new(Shared::new(device, level, neighbour.map(|core| &*core.shared))),
+            backing,
+            bad_setting: checks.err(),
+            lanes: RwLock::default(),
+            all_counters: Counters::new(Extent::Device),
+            default_counters: Counters::new(Extent::Pool),
+            growth: Mutex::default(),
+            sleep: Mutex::default(),
+            is_default_asleep: AtomicBool::new(false),
+            expects_unrecorded_uses: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.shared
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &Device {
+        self.shared.device()
+    }
+
+    /// Fails if the environment had a setting for this allocator that means nothing.
+    pub(crate) fn refuse_bad_setting(&self) -> Result<()> {
+        self.bad_setting.clone().map_or(Ok(()), |variable| Err(variable.into()))
+    }
+
+    pub(crate) fn set_checks(&self, checks: Checks) -> Checks {
+        let before = self.shared.replace_checks(checks);
+        self.follow_settings();
+        before
+    }
+
+    /// Has every lane catch up with the check level and the history's settings.
+    pub(crate) fn follow_settings(&self) {
+        for mut lane in self.locked_lanes() {
+            lane.follow_settings();
+        }
+    }
+
+    pub(crate) fn expect_unrecorded_uses(&self) {
+        self.expects_unrecorded_uses.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn stats(&self) -> Stats {
+        self.all_counters.stats()
+    }
+
+    pub(crate) fn default_pool_stats(&self) -> Stats {
+        self.default_counters.stats()
+    }
+
+    pub(crate) fn reset_peaks(&self) {
+        self.all_counters.reset_peaks();
+        self.default_counters.reset_peaks();
+    }
+
+    pub(crate) fn reserved(&self) -> u64 {
+        self.all_counters.reserved()
+    }
+
+    /// Whether `bytes` more would be within the limit and the device's capacity.
+    pub(crate) fn has_room_for(&self, bytes: u64) -> bool {
+        self.reserved() + bytes <= self.shared.ceiling()
+    }
+
+    pub(crate) fn lock_growth(&self) -> GrowthGuard<'_> {
+        self.growth.lock()
+    }
+
+    /// Checks the invariants of every lane, and that their chunks add up to the statistics.
+    pub(crate) fn validate(&self) -> Validity {
+        let _growth = self.lock_growth();
+        let mut mapped = 0;
+        let mut unmapped = 0;
+        for lane in self.locked_lanes() {
+            lane.validate().map_err(|fault| format!("in pool {:?}, {fault}", lane.name()))?;
+            for chunk in lane.memory().chunks() {
+                *if chunk.is_mapped() { &mut mapped } else { &mut unmapped } += chunk.len();
+            }
+        }
+        let Stats { reserved_bytes, sleeping_bytes, .. } = self.stats();
+        ensure!(
+            (mapped, unmapped) == (reserved_bytes, sleeping_bytes),
+            "the chunks have {mapped} bytes mapped and {unmapped} unmapped, but {reserved_bytes} and \
+             {sleeping_bytes} are counted"
+        );
+        Ok(())
+    }
+}
+
+/// The list of lanes.
+impl Core {
+    /// Oldest first.
+    pub(crate) fn lanes(&self) -> Vec<LaneRef> {
+        self.lanes.read().all.clone()
+    }
+
+    /// Locks each lane in turn. Drop each guard before taking the next.
+    pub(crate) fn locked_lanes(&self) -> impl Iterator<Item = LaneGuard> + use<> {
+        self.lanes().into_iter().filter_map(LaneRef::lock)
+    }
+
+    fn lane_count(&self) -> usize {
+        self.lanes.read().all.len()
+    }
+
+    fn default_lane(&self, home: Option<&Stream>) -> Option<LaneRef> {
+        self.lanes.read().default.get(&home.map(Stream::key)).copied()
+    }
+
+    /// The default pool's lane for `home`, which is opened if there is none.
+    pub(crate) fn open_default_lane(&self, _: &GrowthGuard<'_>, home: Option<&Stream>) -> LaneRef {
+        if let Some(lane) = self.default_lane(home) {
+            return lane;
+        }
+        let memory = self.new_memory(self.backing, self.default_counters.clone());
+        let lane = Lane::open_default(&self.shared, memory, home);
+        self.add_lane(lane);
+        self.lanes.write().default.insert(home.map(Stream::key), lane);
+        lane
+    }
+
+    fn open_private_lane(
+        &self,
+        pool: PrivatePool,
+        backing: Option<Backing>,
+        counters: Arc<Counters>,
+    ) -> LaneRef {
+        let memory = self.new_memory(backing.unwrap_or(self.backing), counters);
+        let lane = Lane::open_private(&self.shared, memory, pool);
+        self.add_lane(lane);
+        lane
+    }
+
+    fn new_memory(&self, backing: Backing, pool_counters: Arc<Counters>) -> Memory {
+        let backing = if self.device().has_virtual_memory() { backing } else { Backing::Segments };
+        Memory::new(backing, LaneCounters::open(pool_counters, self.all_counters.clone()))
+    }
+
+    fn add_lane(&self, lane: LaneRef) {
+        self.lanes.write().all.push(lane);
+        // A change of settings that missed this lane in the list has been made by now.
+        if let Some(mut lane) = lane.lock() {
+            lane.follow_settings();
+        }
+    }
+
+    /// Closes `lane` if it has no memory or graph left, and `may_close` agrees.
+    fn close_lane_if(&self, lane: LaneRef, may_close: impl FnOnce(&Lane) -> bool) {
+        if Lane::close_if(lane, may_close) {
+            let mut lanes = self.lanes.write();
+            lanes.all.retain(|&other| other != lane);
+            lanes.default.retain(|_, &mut other| other != lane);
+        }
+    }
+}

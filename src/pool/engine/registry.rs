@@ -1,0 +1,77 @@
+//! The process's allocators, including dropped ones that still hold memory.
+
+use std::sync::{Arc, Weak};
+
+use super::{Core, retire_graphs};
+use crate::device::{Device, Patience};
+use crate::pool::lane::{self, LaneGuard, LaneRef};
+use crate::pool::memory::Slot;
+use crate::sync::{Mutex, rank};
+
+static CORES: Mutex<rank::Allocators, Vec<Weak<Core>>> = Mutex::new(Vec::new());
+
+/// Allocators that were dropped while blocks, or graphs that we do not own, still held their memory.
+static ORPHANS: Mutex<rank::Allocators, Vec<Arc<Core>>> = Mutex::new(Vec::new());
+
+/// Lists the core that `make` returns. `make` is given another core of `device`, if there is one.
+pub(super) fn register(device: &Device, make: impl FnOnce(Option<&Core>) -> Core) -> Arc<Core> {
+    let mut cores = CORES.lock();
+    cores.retain(|core| core.strong_count() > 0);
+    let others: Vec<_> = cores.iter().filter_map(Weak::upgrade).collect();
+    let core = Arc::new(make(others.iter().map(Arc::as_ref).find(|core| core.device() == device)));
+    cores.push(Arc::downgrade(&core));
+    // By now `others` may be all that holds some core, which must not end under this lock.
+    drop(cores);
+    core
+}
+
+/// The lanes of every allocator on `device`.
+pub(super) fn lanes_on(device: &Device) -> Vec<LaneRef> {
+    let cores: Vec<_> = CORES.lock().iter().filter_map(Weak::upgrade).collect();
+    cores.iter().filter(|core| core.device() == device).flat_map(|core| core.lanes()).collect()
+}
+
+/// Keeps a core whose last handle has gone until all its memory has been released.
+pub(super) fn orphan(core: &Arc<Core>) {
+    for mut lane in core.locked_lanes() {
+        lane.orphan();
+    }
+    ORPHANS.lock().push(core.clone());
+    trim_and_sweep(core.device());
+}
+
+/// Takes one owner from the block at `slot`, and frees the block if that was the last.
+#[inline]
+pub(crate) fn disown(lane: LaneGuard, slot: Slot) {
+    if let Some(device) = lane::disown(lane, slot) {
+        trim_and_sweep(&device);
+    }
+}
+
+#[cold]
+fn trim_and_sweep(device: &Device) {
+    trim_orphans(device);
+    device.sweep();
+}
+
+/// Releases the memory of `device` that nobody may be left to ask for. No growth lock may be held.
+pub(crate) fn trim_orphans(device: &Device) {
+    // A value that a dropped graph has kept may hold its allocator's last handle.
+    for lane in lanes_on(device) {
+        let keeps_values = lane
+            .lock_pool()
+            .is_some_and(|lane| lane.pool().graphs().all().any(|graph| !graph.kept.is_empty()));
+        if keeps_values {
+            _ = retire_graphs(lane, Patience::Endless);
+        }
+    }
+    let orphans: Vec<_> =
+        ORPHANS.lock().iter().filter(|core| core.device() == device).cloned().collect();
+    for core in orphans {
+        // After a failure the core stays on the list, for the next trim.
+        _ = core.trim();
+        if core.lane_count() == 0 {
+            ORPHANS.lock().retain(|other| !Arc::ptr_eq(other, &core));
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Sleep: a pool gives back its pages and keeps its addresses, so that its blocks and graphs survive.
+//!
+//! A sleep first has its lanes refuse new work. It then waits for the work that was queued already,
+//! copies the contents to host memory, and unmaps. A wake does the last two in reverse.
+
+use std::ops::Range;
+
+use super::out_of_memory::explain;
+use super::{Core, Goal, GrowthGuard, registry, trim_orphans};
+use crate::device::{DeviceErrorKind, Patience, Stream};
+use crate::pool::lane::{Lane, LaneGuard, LaneRef};
+use crate::pool::memory::{Fences, Request, SavedBytes, Streams};
+use crate::pool::options::Backing;
+use crate::sync::atomic::Ordering;
+use crate::{Error, Result};
+
+impl Core {
+    #[inline]
+    pub(crate) fn refuse_default_asleep(&self) -> Result<()> {
+        if self.is_default_asleep.load(Ordering::Acquire) {
+            return Err(Error::Asleep { pool: "default".to_owned() });
+        }
+        Ok(())
+    }
+
+    /// Puts one private pool to sleep, and returns how much memory that has given back.
+    pub(crate) fn sleep_pool(&self, lane: LaneRef) -> Result<u64> {
+        let stream = self.device().new_stream()?;
+        let _sleep = self.sleep.lock();
+        self.sleep_lanes(&[lane], &stream)
+    }
+
+    /// Puts the default pool to sleep, and every private pool that is not made of segments.
+    pub(crate) fn sleep_all(&self) -> Result<u64> {
+        let stream = self.device().new_stream()?;
+        let _sleep = self.sleep.lock();
+        let growth = self.lock_growth();
+        let was_asleep = self.is_default_asleep.swap(true, Ordering::AcqRel);
+        drop(growth);
+
+        let can_sleep =
+            |lane: &Lane| !lane.is_private() || lane.memory().backing() == Backing::Virtual;
+        let lanes: Vec<_> =
+            self.locked_lanes().filter(|lane| can_sleep(lane)).map(|lane| lane.this()).collect();
+        self.sleep_lanes(&lanes, &stream).inspect_err(|_| {
+            let has_begun =
+                locked(&lanes).any(|lane| !lane.is_private() && lane.memory().is_asleep());
+            self.is_default_asleep.store(was_asleep || has_begun, Ordering::Release);
+        })
+    }
+
+    /// `request` says where the caller is, for the report if there is no room.
+    pub(crate) fn wake_pool(&self, lane: LaneRef, request: Request) -> Result<()> {
+        let stream = self.device().new_stream()?;
+        let _sleep = self.sleep.lock();
+        self.wake_lanes(vec![lane], &stream, request)
+    }
+
+    pub(crate) fn wake_all(&self, request: Request) -> Result<()> {
+        let stream = self.device().new_stream()?;
+        let _sleep = self.sleep.lock();
+        self.wake_lanes(self.lanes(), &stream, request)?;
+        self.is_default_asleep.store(false, Ordering::Release);
+        Ok(())
+    }
+
+    fn sleep_lanes(&self, lanes: &[LaneRef], stream: &Stream) -> Result<u64> {
+        let before = self.reserved();
+        let begun = locked(lanes).try_for_each(|mut lane| lane.begin_sleep());
+        self.shared.sleep_barrier().wait_for_all();
+
+        let growth = self.lock_growth();
+        let saved =
+            begun.and_then(|()| self.save_all(&growth, lanes, stream)).inspect_err(|_| {
+                // Nothing has been lost yet, so the lanes that were awake can simply stay so.
+                for mut lane in locked(lanes).filter(|lane| lane.memory().is_falling_asleep()) {
+                    lane.end_sleep();
+                }
+            })?;
+        for (lane, saved) in saved {
+            if let Some(mut lane) = lane.lock() {
+                lane.saved(saved);
+            }
+        }
+        // Another thread may be checking a freed block's guard, having found its lane still mapped.
+        self.shared.sleep_barrier().wait_for_all();
+        self.unmap(&growth, lanes)?;
+        Ok(before.saturating_sub(self.reserved()))
+    }
+
+    /// Waits for all work on `lanes`, and copies out the contents of those that are falling asleep.
+    fn save_all(
+        &self,
+        growth: &GrowthGuard<'_>,
+        lanes: &[LaneRef],
+        stream: &Stream,
+    ) -> Result<Vec<(LaneRef, SavedBytes)>> {
+        if !Fences::idle(&self.streams_that_touch(lanes), Patience::Endless)? {
+            return Err(Error::UserCapturing);
+        }
+        let mut saved = Vec::new();
+        for &lane in lanes {
+            self.trim_lane(growth, lane)?;
+            saved.extend(save(lane, stream)?.map(|bytes| (lane, bytes)));
+        }
+        Ok(saved)
+    }
+
+    /// Every stream whose work may touch `lanes`, whether directly or by replaying a graph.
+    fn streams_that_touch(&self, lanes: &[LaneRef]) -> Streams {
+        let is_among = |number| lanes.iter().any(|lane| lane.number() == number);
+        let mut streams = Streams::new();
+        for lane in locked(&registry::lanes_on(self.device())) {
+            let graphs = lane.private().into_iter().flat_map(|pool| pool.graphs().all());
+            if lanes.contains(&lane.this()) {
+                streams.extend(all_users(&lane));
+            } else if graphs.flat_map(|graph| &graph.pins).any(|pin| is_among(pin.lane)) {
+                streams.extend(lane.last_users());
+            }
+        }
+        streams.sort_unstable_by_key(|stream| stream.key());
+        streams.dedup();
+        streams
+    }
+
+    fn wake_lanes(&self, mut lanes: Vec<LaneRef>, stream: &Stream, request: Request) -> Result<()> {
+        lanes.retain(|lane| lane.lock().is_some_and(|lane| lane.memory().is_asleep()));
+        let mut growth = self.lock_growth();
+        // What has been dropped during the sleep needs no pages.
+        for &lane in &lanes {
+            self.trim_lane(&growth, lane)?;
+        }
+        if !self.map(&growth, &lanes)? {
+            drop(growth);
+            trim_orphans(self.device());
+            growth = self.lock_growth();
+            self.reclaim(&growth, Goal::All, None)?;
+            if !self.map(&growth, &lanes)? {
+                // Holding on to a part would only deny it to whoever has to make room.
+                self.unmap(&growth, &lanes)?;
+                let request = Request { bytes: unmapped_bytes(&lanes), ..request };
+                let report = explain(self, &growth, lanes[0], request, &[]);
+                return Err(Error::OutOfMemory(Box::new(report)));
+            }
+        }
+        for &lane in &lanes {
+            restore(lane, stream)?;
+        }
+        for mut lane in locked(&lanes) {
+            lane.end_sleep();
+        }
+        Ok(())
+    }
+
+    fn unmap(&self, _: &GrowthGuard<'_>, lanes: &[LaneRef]) -> Result<()> {
+        for &lane in lanes {
+            for chunk in chunks(lane, true) {
+                self.device().unmap(chunk.clone())?;
+                set_mapped(lane, chunk, false);
+            }
+        }
+        Ok(())
+    }
+
+    /// Maps every chunk of `lanes`, and says whether there was room.
+    fn map(&self, _: &GrowthGuard<'_>, lanes: &[LaneRef]) -> Result<bool> {
+        let missing = unmapped_bytes(lanes);
+        if missing > 0 && !self.has_room_for(missing) {
+            return Ok(false);
+        }
+        for &lane in lanes {
+            for chunk in chunks(lane, false) {
+                match self.device().map(chunk.clone()) {
+                    Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => return Ok(false),
+                    result => result?,
+                }
+                set_mapped(lane, chunk, true);
+            }
+        }
+        Ok(true)
+    }
+}
+
+/// Locks each of `lanes` in turn.
+fn locked(lanes: &[LaneRef]) -> impl Iterator<Item = LaneGuard> {
+    lanes.iter().filter_map(|lane| lane.lock())
+}
+
+/// The spans of the lane's chunks that are mapped, or of those that are not.
+fn chunks(lane: LaneRef, is_mapped: bool) -> Vec<Range<u64>> {
+    let Some(lane) = lane.lock() else { return Vec::new() };
+    let chosen = lane.memory().chunks().filter(|chunk| chunk.is_mapped() == is_mapped);
+    chosen.map(|chunk| chunk.span.clone()).collect()
+}
+
+fn set_mapped(lane: LaneRef, chunk: Range<u64>, is_mapped: bool) {
+    if let Some(mut lane) = lane.lock() {
+        lane.memory_mut().set_mapped(chunk, is_mapped);
+    }
+}
+
+fn unmapped_bytes(lanes: &[LaneRef]) -> u64 {
+    lanes.iter().flat_map(|&lane| chunks(lane, false)).map(|chunk| chunk.end - chunk.start).sum()
+}
+
+/// Every stream whose work may touch any part of `lane`.
+fn all_users(lane: &Lane) -> Streams {
+    let mut users = lane.last_users();
+    for (slot, block) in lane.memory().reachable() {
+        users.extend(block.users.iter().cloned());
+        users.extend(lane.private().and_then(|pool| pool.captured().stream(slot)).cloned());
+    }
+    users.extend(lane.memory().waiting().iter().flat_map(|(_, streams)| streams).cloned());
+    users
+}
+
+/// Copies out what an idle lane keeps, unless an earlier sleep has done that.
+fn save(this: LaneRef, stream: &Stream) -> Result<Option<SavedBytes>> {
+    let falling = this.lock().filter(|lane| lane.memory().is_falling_asleep());
+    let Some(kept) = falling.map(|lane| lane.must_be_saved()) else { return Ok(None) };
+    let mut saved = SavedBytes::new();
+    for chunk in chunks(this, true) {
+        for span in kept.overlapping(&chunk) {
+            let start = span.start.max(chunk.start);
+            let len = span.end.min(chunk.end) - start;
+            let mut bytes = bytemuck::allocation::try_zeroed_vec(len as usize)
+                .map_err(|()| Error::HostOutOfMemory)?;
+            stream.download(&mut bytes, start)?;
+            saved.insert(start, bytes);
+        }
+    }
+    Ok(Some(saved))
+}
+
+/// Uploads what a lane has saved. The lane keeps that until it is awake, in case this fails.
+fn restore(lane: LaneRef, stream: &Stream) -> Result<()> {
+    let Some(saved) = lane.lock().map(|mut lane| lane.memory_mut().take_saved()) else {
+        return Ok(());
+    };
+    let uploaded = saved.iter().try_for_each(|(&address, bytes)| stream.upload(address, bytes));
+    if let Some(mut lane) = lane.lock() {
+        lane.memory_mut().set_saved(saved);
+    }
+    Ok(uploaded?)
+}

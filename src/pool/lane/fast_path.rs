@@ -1,0 +1,125 @@
+//! Allocating from a stream's own cache, and freeing into it: a lock and a heap operation each.
+//!
+//! Three things send a call elsewhere: a recording that is open on the device, one of the lane's
+//! [`Flags`], or for a free, one of the block's [extras](crate::pool::memory::Extras). A feature sets one
+//! of those in order to be called from [hooks](super::hooks), and never edits this file. Only the history has a short path of
+//! its own here, because it is meant to be left on.
+
+use std::num::NonZeroU64;
+use std::panic::Location;
+
+use super::free::free_slowly;
+use super::{BlockRef, Flags, Lane, LaneGuard, LaneRef, Shared, Taken, directory};
+use crate::device::{Device, Stream};
+use crate::heap::MAX_LEN;
+use crate::history::{Addresses, Context, unwind};
+use crate::pool::memory::{Request, Slot};
+
+/// `None` if there is anything special about the request, or no cached span fits it.
+#[inline(always)]
+#[track_caller]
+pub(crate) fn take_cached<const RAW: bool>(
+    shared: &Shared,
+    bytes: usize,
+    stream: &Stream,
+) -> Option<Taken> {
+    if !(1..=MAX_LEN).contains(&(bytes as u64))
+        || shared.routes().any()
+        || stream.device() != shared.device()
+    {
+        return None;
+    }
+    let lane = directory::recent_lane_for(shared.id(), stream.key())?;
+    let (address, slot) = take_locked::<RAW>(lane, bytes)?;
+    Some((BlockRef { lane, slot }, address.get()))
+}
+
+/// The result fits in two registers. One that went through memory would stall the caller as it read
+/// the result back.
+#[inline(never)]
+#[track_caller]
+fn take_locked<const RAW: bool>(lane: LaneRef, bytes: usize) -> Option<(NonZeroU64, Slot)> {
+    let request = Request { raw: RAW, ..Request::new(bytes) };
+    let mut lane = lane.lock()?;
+    let (slot, address) = if lane.flags == Flags::default() {
+        lane.memory.take(request)?
+    } else {
+        take_with_history(&mut lane, request.bytes, request.site, RAW)?
+    };
+    Some((NonZeroU64::new(address)?, slot))
+}
+
+/// Stacks are left to the slow path, which takes them with no lock held.
+///
+/// A whole [`Request`] would be passed in memory, and that slows the caller even with the history off.
+#[inline(never)]
+fn take_with_history(
+    lane: &mut Lane,
+    bytes: u64,
+    site: &'static Location<'static>,
+    raw: bool,
+) -> Option<(Slot, u64)> {
+    if lane.flags != Flags::HISTORY || lane.history.tape().takes_stacks() {
+        return None;
+    }
+    let (slot, address) =
+        lane.memory.take(Request { site, raw, ..Request::new(bytes as usize) })?;
+    lane.history.allocated_at_once(address, bytes, site);
+    Some((slot, address))
+}
+
+/// Takes one owner from the block at `slot`, and frees the block if that was the last.
+///
+/// If that leaves a lane of a dropped allocator with no live block, this returns the allocator's device.
+/// Nobody is left to ask for a trim, so the caller must do one.
+#[inline]
+#[must_use]
+pub(crate) fn disown(lane: LaneGuard, slot: Slot) -> Option<Device> {
+    disown_with(lane, slot, None)
+}
+
+/// A block that the history knows must be freed with a `stack`, if only an empty one. Without one it goes
+/// through [`disown_with_history`], and comes back here.
+#[inline(always)]
+fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Option<Device> {
+    let is_plain_lane = !lane.flags.has(Flags::PRIVATE)
+        && !lane.flags.has(Flags::ORPHANED)
+        && !lane.shared.routes().any();
+    let Lane { memory, history, .. } = &mut *lane;
+    if stack.is_none() && history.tape().knows(memory[slot].serial) {
+        return disown_with_history(lane, slot);
+    }
+    let block = memory.remove_owner(slot);
+    if block.owners > 0 {
+        return None;
+    }
+    if !is_plain_lane || !block.extras.is_empty() {
+        return free_slowly(lane, slot, stack.unwrap_or_default());
+    }
+    if let Some(stack) = stack {
+        history.freed_at_once(memory, slot, stack);
+    }
+    memory.free_at_once(slot);
+    None
+}
+
+#[inline(never)]
+fn disown_with_history(lane: LaneGuard, slot: Slot) -> Option<Device> {
+    let block = &lane.memory[slot];
+    if lane.history.tape().takes_stacks() && block.owners == 1 && !block.is_transient() {
+        disown_with_stack(lane, slot)
+    } else {
+        disown_with(lane, slot, Some(&[]))
+    }
+}
+
+#[inline(never)]
+fn disown_with_stack(lane: LaneGuard, slot: Slot) -> Option<Device> {
+    let this = lane.this;
+    drop(lane);
+    let mut stack = Addresses::new();
+    unwind(&mut stack);
+    let _context = Context::gather(true);
+    // The block still has its owner, which keeps the lane open.
+    disown_with(this.lock()?, slot, Some(&stack))
+}

@@ -1,0 +1,127 @@
+//! Keeping one lane's part of the history in step with its blocks.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use crate::history::{Control, History, Origin, Source, Tape};
+use crate::pool::memory::{BlockState, Memory, Moved, Slot};
+use crate::snapshot::Action;
+
+pub(super) struct LaneHistory {
+    tape: Tape,
+    /// How many callers keep this lane's tape paused, whatever the allocator's settings say.
+    pauses: isize,
+}
+
+impl LaneHistory {
+    pub(super) fn new(history: Arc<History>) -> Self {
+        Self { tape: Tape::new(history), pauses: 0 }
+    }
+
+    #[inline]
+    pub(super) fn tape(&self) -> &Tape {
+        &self.tape
+    }
+
+    pub(super) fn tape_mut(&mut self) -> &mut Tape {
+        &mut self.tape
+    }
+
+    pub(super) fn add_pauses(&mut self, change: isize) {
+        self.pauses += change;
+    }
+
+    /// Starts, pauses, resumes or stops the tape, as `control` says.
+    pub(super) fn follow(&mut self, mut control: Control, source: Source, memory: &Memory) {
+        control.paused |= self.pauses > 0;
+        if control.is_on() && !self.tape.is_on() {
+            self.tape.start(source, memory.serial(), memory.counters().allocations());
+        } else if control.records() {
+            self.catch_up(memory);
+        }
+        self.tape.follow(&control, memory.serial());
+    }
+
+    /// Tells a paused tape of the blocks that it has missed and that are still there.
+    pub(super) fn catch_up(&mut self, memory: &Memory) {
+        if !self.tape.is_behind(memory.serial()) {
+            return;
+        }
+        let mut missed: Vec<_> =
+            memory.occupying().filter(|(_, block)| !self.tape.knows(block.serial)).collect();
+        missed.sort_by_key(|(_, block)| block.serial);
+        let mut events = 0;
+        for (slot, block) in missed {
+            self.tape.allocated(block.address, block.requested, memory.origin(slot));
+            events += 1;
+            if block.state != BlockState::Live {
+                let origin = Origin::default();
+                self.tape.record(Action::FreeRequested, block.address, block.requested, origin);
+                events += 1;
+            }
+        }
+        self.tape.caught_up(memory.serial(), memory.counters().allocations(), events);
+    }
+
+    /// Records an allocation on the fast path, which has no stack.
+    #[inline(always)]
+    pub(super) fn allocated_at_once(
+        &mut self,
+        address: u64,
+        bytes: u64,
+        site: &'static Location<'static>,
+    ) {
+        self.tape.allocated(address, bytes, Origin { site: Some(site), stack: None });
+    }
+
+    /// Records a free on the fast path, which is requested and completed in one step.
+    #[inline(always)]
+    pub(super) fn freed_at_once(&mut self, memory: &mut Memory, slot: Slot, stack: &[usize]) {
+        let origin = self.tape.origin(None, stack);
+        memory.set_recorded_stack(slot, None);
+        self.tape.freed(memory[slot].address, memory[slot].requested, origin);
+    }
+
+    /// Records that a block has become live. With an empty `stack`, it keeps the one that it had.
+    pub(super) fn allocated(&mut self, memory: &mut Memory, slot: Slot, stack: &[usize]) {
+        if !self.tape.knows(memory[slot].serial) {
+            return;
+        }
+        if !stack.is_empty() {
+            memory.set_recorded_stack(slot, self.tape.intern(stack));
+        }
+        self.tape.allocated(memory[slot].address, memory[slot].requested, memory.origin(slot));
+    }
+
+    pub(super) fn free_requested(&mut self, memory: &Memory, slot: Slot, stack: &[usize]) {
+        self.record(Action::FreeRequested, memory, slot, stack);
+    }
+
+    pub(super) fn free_completed(&mut self, memory: &Memory, slot: Slot) {
+        self.record(Action::FreeCompleted, memory, slot, &[]);
+    }
+
+    /// To the history, a block is allocated for as long as it has its bytes to itself.
+    pub(super) fn exchanged(&mut self, memory: &mut Memory, demoted: &Moved, promoted: &Moved) {
+        if !self.tape.is_on() {
+            return;
+        }
+        for &(_, slot) in demoted {
+            if memory[slot].owners > 0 {
+                self.free_requested(memory, slot, &[]);
+            }
+            self.free_completed(memory, slot);
+        }
+        for &(_, slot) in promoted {
+            self.allocated(memory, slot, &[]);
+        }
+    }
+
+    fn record(&mut self, action: Action, memory: &Memory, slot: Slot, stack: &[usize]) {
+        let block = &memory[slot];
+        if self.tape.knows(block.serial) {
+            let origin = self.tape.origin(None, stack);
+            self.tape.record(action, block.address, block.requested, origin);
+        }
+    }
+}

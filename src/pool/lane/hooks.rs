@@ -1,0 +1,211 @@
+//! The one place where a lane calls its features.
+//!
+//! Each function here is one event, and calls the features that care about it in a fixed order. A new
+//! feature adds its calls here, and sets a [flag](super::Flags) or an
+//! [extra](crate::pool::memory::Extras) if it needs to hear of events that the fast path would handle.
+
+use rangemap::RangeSet;
+
+use super::{Lane, PoolParts, Taken, Target};
+use crate::device::{CaptureStatus, Stream};
+use crate::history::{Context, Stack};
+use crate::pool::guards::wait_for_poison;
+use crate::pool::memory::{BlockId, KeptStack, Moved, Request, SavedBytes, Slot};
+use crate::pool::private::{Provenance, RecordingEnded};
+use crate::{Error, Result};
+
+/// A request, once its pool has been chosen.
+pub(crate) struct RoutedRequest<'a> {
+    pub request: Request,
+    pub stream: &'a Stream,
+    pub destination: Destination,
+    /// Empty unless a check or the history wants it.
+    pub stack: &'a [usize],
+    /// A check wants the block to keep its own copy of the stack.
+    pub keeps_stack: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Destination {
+    /// The stream's lane of the default pool.
+    Stream,
+    /// The private pool of the recording that the stream is in.
+    Recording(Target),
+    /// The default pool, though the stream is being captured. The graph may replay on any stream, so
+    /// the block cannot have bytes that are free only in one stream's order. It goes in the lane that
+    /// has no home.
+    Persistent,
+}
+
+/// Why a lane will not make a block, whatever free spans it has.
+pub(crate) enum Refusal {
+    RecordingEnded,
+    Asleep(Error),
+}
+
+/// What some work is about to do with a block.
+#[derive(Clone, Copy)]
+pub(crate) enum Access {
+    /// It may read the block.
+    Read,
+    /// It writes this many bytes, and reads none.
+    Write(u64),
+}
+
+impl Lane {
+    /// Makes a block for a request that the fast path could not serve. `None` if no free span will do.
+    pub(crate) fn take(&mut self, routed: &RoutedRequest<'_>) -> Result<Option<Taken>, Refusal> {
+        self.refuse_asleep().map_err(Refusal::Asleep)?;
+        let slot = match (routed.destination, self.as_pool()) {
+            (Destination::Recording(target), Some(PoolParts { pool, memory, .. })) => pool
+                .take(memory, routed.request, routed.stream, target.graph)
+                .map_err(|RecordingEnded| Refusal::RecordingEnded)?,
+            _ => self.memory.take(routed.request).map(|(slot, _)| slot),
+        };
+        Ok(slot.map(|slot| self.allocated(slot, routed)))
+    }
+
+    /// The block at `slot` has just been made.
+    pub(crate) fn allocated(&mut self, slot: Slot, routed: &RoutedRequest<'_>) -> Taken {
+        self.history.allocated(&mut self.memory, slot, routed.stack);
+
+        let is_captured = !matches!(routed.destination, Destination::Stream);
+        let context = Context::current().filter(|_| is_captured);
+        if routed.keeps_stack || context.is_some() {
+            let stack = Stack::of(if routed.keeps_stack { routed.stack } else { &[] });
+            self.memory.keep_stack(slot, KeptStack { stack, context });
+        }
+        self.memory.set_epoch(slot, self.shared.routes().epoch());
+
+        if routed.request.guarded {
+            self.guards.add(&mut self.memory, slot);
+        }
+
+        if let Some(PoolParts { pool, memory, .. }) = self.as_pool() {
+            pool.allocated(memory, slot, routed.stream);
+        } else if is_captured {
+            self.note_use(slot, routed.stream);
+            // Once the capture is over, the stream may use the block for real without telling us.
+            self.memory.add_user(slot, routed.stream.bind());
+        } else if !self.is_home(routed.stream) {
+            self.note_use(slot, routed.stream);
+        }
+        (self.block_ref(slot), self.memory[slot].address)
+    }
+
+    /// Work on `stream` is about to use the block at `slot`. Fails if it must not.
+    #[inline]
+    pub(crate) fn used(&mut self, slot: Slot, stream: &Stream, access: Access) -> Result<()> {
+        self.shared.device().check_stream(stream)?;
+        self.refuse_asleep()?;
+        if let Err(discarded) = self.refuse_discarded(self.memory.id(slot), None) {
+            match access {
+                // A capture runs nothing, so it is each replay that has to be checked.
+                _ if stream.status()? != CaptureStatus::None => {}
+                Access::Write(len) if len == self.memory[slot].requested => {
+                    self.memory.mark_written(slot);
+                }
+                Access::Write(_) => {}
+                Access::Read => return Err(discarded),
+            }
+        }
+        if self.is_private() {
+            return self.use_output(slot, stream, None);
+        }
+        if let Some(poisoned) = self.guards.poisoned(slot).filter(|_| !self.is_home(stream)) {
+            wait_for_poison(stream, poisoned)?;
+        }
+        self.note_use(slot, stream);
+        Ok(())
+    }
+
+    /// Fails if a sleep has discarded the block `id`, and nothing has written it since. If the block
+    /// may have gone, give what was known about it as `output`.
+    #[inline]
+    pub(crate) fn refuse_discarded(&self, id: BlockId, output: Option<&Provenance>) -> Result<()> {
+        let Some(discarded) = self.memory.discarded(id) else { return Ok(()) };
+        let of_block = || self.private()?.overwrites().provenance(&self.memory, id.slot);
+        match output.cloned().or_else(of_block) {
+            Some(output) if output.is_rewritten_after(discarded.after_run) => Ok(()),
+            _ => Err(discarded.error()),
+        }
+    }
+
+    /// The block at `slot` has lost its last owner. This gives it the pins and users that it must wait
+    /// for, and makes it pending unless it is transient.
+    #[inline]
+    pub(super) fn freed(&mut self, slot: Slot, stack: &[usize]) {
+        self.note_unannounced_uses(slot);
+        if self.memory[slot].is_transient() {
+            return;
+        }
+        self.pin_for_audits(slot);
+        self.memory.begin_free(slot);
+        if let Some(PoolParts { memory, pool, guards, log }) = self.as_pool() {
+            if let Some(stream) = guards.poison_captured(log, memory, pool, slot) {
+                pool.note_own_use(memory, slot, &stream);
+            }
+            pool.freed(memory, slot);
+        }
+        self.history.free_requested(&self.memory, slot, stack);
+    }
+
+    /// The block at `slot` has lost its last pin as well, so no new work can use it.
+    #[inline]
+    pub(super) fn unreachable(&mut self, slot: Slot) {
+        if let Some(PoolParts { pool, .. }) = self.as_pool() {
+            pool.forget(slot);
+        }
+    }
+
+    /// The bytes of the pending block at `slot` are about to go back to the heap.
+    pub(super) fn released(&mut self, slot: Slot) {
+        self.history.free_completed(&self.memory, slot);
+        let id = self.memory.id(slot);
+        let address = self.memory[slot].address;
+        if let Some(recording) = self.recording_mut() {
+            recording.released(id, address);
+        }
+        self.guards.forget(slot);
+    }
+
+    /// The `demoted` blocks have become transient, and the `promoted` ones live.
+    pub(crate) fn exchanged(&mut self, demoted: &Moved, promoted: &Moved) {
+        if demoted.is_empty() && promoted.is_empty() {
+            return;
+        }
+        self.history.exchanged(&mut self.memory, demoted, promoted);
+        if let Some(PoolParts { pool, .. }) = self.as_pool() {
+            pool.captured_mut().drop_index();
+        }
+    }
+
+    /// The bytes that a sleep has to copy to host memory.
+    pub(crate) fn must_be_saved(&self) -> RangeSet<u64> {
+        let graphs = self.private().into_iter().flat_map(|pool| pool.graphs().surviving());
+        self.memory.spans_to_save(graphs.flat_map(|graph| graph.reads.iter().cloned()).collect())
+    }
+
+    /// A sleep has copied those bytes, and is about to unmap the lane and lose all others.
+    pub(crate) fn saved(&mut self, saved: SavedBytes) {
+        let runs = self.private().map_or(0, |pool| pool.overwrites().runs());
+        for slot in self.memory.discard(runs) {
+            self.guards.disarm(slot);
+            self.shared.note_discard();
+        }
+        self.memory.set_saved(saved);
+    }
+
+    /// The spans whose chunks must be kept even if they are free, apart from those that graphs hold.
+    pub(crate) fn must_stay_mapped(&self) -> RangeSet<u64> {
+        self.private().map(|pool| pool.must_stay_mapped(&self.memory)).unwrap_or_default()
+    }
+
+    /// Memory is short, so each feature gives up what it would like to keep but can do without.
+    pub(crate) fn give_way(&mut self) {
+        self.end_quarantine();
+        if let Some(recording) = self.recording_mut() {
+            recording.give_up_planned_pages();
+        }
+    }
+}

@@ -1,0 +1,327 @@
+//! One lock around a [`Memory`], its guards and, in a private pool, its [`PrivatePool`].
+//!
+//! The [fast path](fast_path) handles a block that no feature cares about. Every other event in a
+//! block's life goes through [hooks], which is the one place that calls the features.
+
+pub(crate) mod directory;
+mod fast_path;
+mod free;
+mod history;
+mod hooks;
+mod reference;
+mod regions;
+mod routes;
+mod shared;
+mod uses;
+
+use std::sync::Arc;
+
+pub(crate) use fast_path::{disown, take_cached};
+pub(crate) use free::unpin;
+use history::LaneHistory;
+pub(crate) use hooks::{Access, Destination, Refusal, RoutedRequest};
+pub(crate) use reference::{BlockRef, LaneGuard, LaneRef, PoolLane, Taken};
+use regions::IdlePolicy;
+pub(crate) use routes::{Match, Reason, Route, Routes, Target, is_persistent, with_persistent};
+pub(crate) use shared::Shared;
+
+use super::guards::{GuardLog, LaneGuards};
+use super::memory::{Memory, Slot, Streams, Validity};
+use super::options::{Backing, Checks};
+use super::private::{PrivatePool, Recording};
+use crate::device::{BoundStream, Stream};
+use crate::history::{Source, Tape};
+use crate::{Error, Result};
+
+pub(crate) struct Lane {
+    this: LaneRef,
+    flags: Flags,
+    role: Role,
+    memory: Memory,
+    guards: LaneGuards,
+    history: LaneHistory,
+    idle_policy: IdlePolicy,
+    shared: Arc<Shared>,
+}
+
+enum Role {
+    /// A part of the default pool. Its free spans can be reused at once on its `home` stream. A lane
+    /// with no home has free spans that are idle on every stream.
+    Stream {
+        home: Option<BoundStream>,
+    },
+    Private(Box<PrivatePool>),
+}
+
+/// One bit for each reason why a lane's calls cannot all take the fast path.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Flags(u8);
+
+impl Flags {
+    const PRIVATE: Self = Self(1);
+    /// The allocator has been dropped, so the lane's last free must release the memory.
+    const ORPHANED: Self = Self(2);
+    const ASLEEP: Self = Self(4);
+    /// New blocks are to be guarded.
+    const GUARDS: Self = Self(8);
+    /// The history wants to hear of new blocks.
+    const HISTORY: Self = Self(16);
+
+    #[inline]
+    fn has(self, flag: Self) -> bool {
+        self.0 & flag.0 != 0
+    }
+
+    fn set(&mut self, flag: Self, is_set: bool) {
+        self.0 = if is_set { self.0 | flag.0 } else { self.0 & !flag.0 };
+    }
+}
+
+/// A private pool's lane, taken apart so that its parts can be given to each other.
+pub(crate) struct PoolParts<'a> {
+    pub memory: &'a mut Memory,
+    pub pool: &'a mut PrivatePool,
+    pub guards: &'a mut LaneGuards,
+    pub log: &'a GuardLog,
+}
+
+impl Lane {
+    /// Opens a lane of the default pool. The caller must list it, and then call
+    /// [`follow_settings`](Self::follow_settings).
+    pub(crate) fn open_default(
+        shared: &Arc<Shared>,
+        memory: Memory,
+        home: Option<&Stream>,
+    ) -> LaneRef {
+        Self::open(shared, memory, Role::Stream { home: home.map(Stream::bind) })
+    }
+
+    /// Like [`open_default`](Self::open_default), for a private pool.
+    pub(crate) fn open_private(shared: &Arc<Shared>, memory: Memory, pool: PrivatePool) -> LaneRef {
+        Self::open(shared, memory, Role::Private(Box::new(pool)))
+    }
+
+    fn open(shared: &Arc<Shared>, memory: Memory, role: Role) -> LaneRef {
+        let mut flags = Flags::default();
+        flags.set(Flags::PRIVATE, matches!(role, Role::Private(_)));
+        let this = LaneRef::fill_shell(|this| Self {
+            this,
+            flags,
+            role,
+            memory,
+            guards: LaneGuards::default(),
+            history: LaneHistory::new(shared.history().clone()),
+            idle_policy: IdlePolicy::Untested,
+            shared: shared.clone(),
+        });
+        directory::add_lane(this);
+        this
+    }
+
+    /// Ends a lane if it has no memory or graph left and `may_close` agrees. Says whether it did.
+    pub(crate) fn close_if(this: LaneRef, may_close: impl FnOnce(&Self) -> bool) -> bool {
+        let closed = this.empty_shell_if(|lane| {
+            let is_finished =
+                lane.memory.is_empty() && lane.private().is_none_or(PrivatePool::is_finished);
+            let closes = is_finished && may_close(lane);
+            if closes {
+                // A snapshot that finds the lane gone must find its last events in the ring.
+                lane.history.tape_mut().seal();
+                lane.end_sleep();
+            }
+            closes
+        });
+        if closed {
+            directory::remove_lane(this);
+        }
+        closed
+    }
+
+    #[inline]
+    pub(crate) fn this(&self) -> LaneRef {
+        self.this
+    }
+
+    #[inline]
+    pub(crate) fn block_ref(&self, slot: Slot) -> BlockRef {
+        BlockRef { lane: self.this, slot }
+    }
+
+    #[inline]
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.shared
+    }
+
+    #[inline]
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    #[inline]
+    pub(crate) fn memory_mut(&mut self) -> &mut Memory {
+        &mut self.memory
+    }
+
+    pub(crate) fn guards(&self) -> &LaneGuards {
+        &self.guards
+    }
+
+    pub(crate) fn guards_mut(&mut self) -> (&mut LaneGuards, &mut Memory) {
+        (&mut self.guards, &mut self.memory)
+    }
+
+    /// Checks that the states of the lane's blocks agree with its heaps, its side tables, its lists of
+    /// pending blocks and its counters. The caller must hold the growth lock.
+    pub(crate) fn validate(&self) -> Validity {
+        self.memory.validate(self.private().map_or(0, PrivatePool::parked_spans))?;
+        self.guards.validate(&self.memory)?;
+        self.private().map_or(Ok(()), |pool| pool.validate(&self.memory))
+    }
+}
+
+/// What depends on the lane's role.
+impl Lane {
+    /// The name of the lane's pool.
+    pub(crate) fn name(&self) -> &str {
+        self.private().map_or("default", |pool| pool.name())
+    }
+
+    #[inline]
+    pub(crate) fn home(&self) -> Option<&BoundStream> {
+        match &self.role {
+            Role::Stream { home } => home.as_ref(),
+            Role::Private(_) => None,
+        }
+    }
+
+    #[inline]
+    fn is_home(&self, stream: &Stream) -> bool {
+        self.home().is_some_and(|home| home.key() == stream.key())
+    }
+
+    #[inline]
+    pub(crate) fn is_private(&self) -> bool {
+        self.private().is_some()
+    }
+
+    #[inline]
+    pub(crate) fn private(&self) -> Option<&PrivatePool> {
+        match &self.role {
+            Role::Stream { .. } => None,
+            Role::Private(pool) => Some(pool),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn as_pool(&mut self) -> Option<PoolParts<'_>> {
+        match &mut self.role {
+            Role::Stream { .. } => None,
+            Role::Private(pool) => Some(PoolParts {
+                memory: &mut self.memory,
+                pool,
+                guards: &mut self.guards,
+                log: self.shared.guard_log(),
+            }),
+        }
+    }
+
+    pub(crate) fn recording_mut(&mut self) -> Option<&mut Recording> {
+        self.as_pool()?.pool.recording_mut()
+    }
+
+    /// Fails if the lane is a private pool that has a recording under way.
+    pub(crate) fn refuse_recording(&self) -> Result<()> {
+        self.private().map_or(Ok(()), PrivatePool::refuse_recording)
+    }
+
+    /// The streams whose work may touch the lane's free spans.
+    pub(crate) fn last_users(&self) -> Streams {
+        match &self.role {
+            Role::Stream { home } => home.iter().cloned().collect(),
+            Role::Private(pool) => pool.order().users().cloned().collect(),
+        }
+    }
+
+    /// Whether nothing can ever be allocated here again.
+    pub(crate) fn is_abandoned(&self) -> bool {
+        match &self.role {
+            Role::Stream { home } => home.as_ref().is_some_and(BoundStream::is_abandoned),
+            Role::Private(pool) => pool.is_closed(),
+        }
+    }
+
+    /// How the history and snapshots name this lane's stream and pool.
+    pub(crate) fn source(&self) -> Source {
+        let stream = match self.home().map(BoundStream::local) {
+            // Another thread's per-thread stream has no handle here.
+            Some(None) => self.shared.device().per_thread_stream().handle(),
+            Some(Some(stream)) if !stream.is_legacy() => stream.handle(),
+            // PyTorch calls the legacy stream 0.
+            _ => 0,
+        };
+        let number = self.this.number();
+        let pool = self.private().map_or((0, 0), |pool| pool.id().unwrap_or((number, number)));
+        Source { tape: number, stream, pool }
+    }
+}
+
+/// What sets the lane's flags.
+impl Lane {
+    /// Catches up with the allocator's check level and history settings.
+    pub(crate) fn follow_settings(&mut self) {
+        let source = self.source();
+        self.history.follow(self.shared.history().control(), source, &self.memory);
+        self.flags.set(Flags::HISTORY, self.history.tape().watches());
+        self.flags.set(Flags::GUARDS, self.shared.checks() == Checks::Full);
+    }
+
+    /// Adds `change` to the number of callers that keep this lane's history paused.
+    pub(crate) fn add_history_pauses(&mut self, change: isize) {
+        self.history.add_pauses(change);
+        self.follow_settings();
+    }
+
+    /// Tells a paused history of the blocks that it has missed and that are still there.
+    pub(crate) fn catch_up_history(&mut self) {
+        self.history.catch_up(&self.memory);
+    }
+
+    pub(crate) fn tape_mut(&mut self) -> &mut Tape {
+        self.history.tape_mut()
+    }
+
+    /// Notes that the allocator's last handle has gone.
+    pub(crate) fn orphan(&mut self) {
+        self.flags.set(Flags::ORPHANED, true);
+    }
+
+    #[inline]
+    pub(crate) fn refuse_asleep(&self) -> Result<()> {
+        if self.flags.has(Flags::ASLEEP) {
+            return Err(Error::Asleep { pool: self.name().to_owned() });
+        }
+        Ok(())
+    }
+
+    /// Refuses new allocations and uses from now on. This does nothing to a lane that is asleep.
+    pub(crate) fn begin_sleep(&mut self) -> Result<()> {
+        self.refuse_recording()?;
+        if self.memory.backing() != Backing::Virtual {
+            return Err(Error::WrongBacking { action: "sleep", needs: Backing::Virtual });
+        }
+        if !self.memory.is_asleep() {
+            self.memory.begin_sleep();
+            self.flags.set(Flags::ASLEEP, true);
+            self.shared.sleep_barrier().add_sleeper();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn end_sleep(&mut self) {
+        if self.memory.is_asleep() {
+            self.memory.end_sleep();
+            self.flags.set(Flags::ASLEEP, false);
+            self.shared.sleep_barrier().remove_sleeper();
+        }
+    }
+}

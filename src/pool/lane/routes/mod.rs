@@ -1,0 +1,189 @@
+//! Which allocations go to which private pool.
+//!
+//! Each open recording has one [`Route`]. A device has one list of them, whichever allocators they
+//! belong to, because one graph can use the blocks of several.
+
+mod pins;
+mod route;
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+pub(crate) use pins::Reason;
+pub(crate) use route::{Match, Route, Target};
+use smallvec::SmallVec;
+
+use super::LaneRef;
+use crate::device::{CaptureId, Stream, StreamKey};
+use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use crate::sync::{ReadGuard, RwLock, per_thread, rank};
+
+#[derive(Default)]
+pub(crate) struct Routes {
+    /// Oldest first.
+    open: RwLock<rank::Routes, Vec<Arc<Route>>>,
+    /// These count the routes in `open`, so that most calls need not lock it.
+    count: AtomicUsize,
+    captures: AtomicUsize,
+    warm_ups: AtomicUsize,
+    scopes: AtomicUsize,
+    /// How many routes have ever been opened.
+    epoch: AtomicU64,
+    orphaned_pins: AtomicU64,
+}
+
+impl Routes {
+    /// Whether any recording is open on the device.
+    #[inline]
+    pub(crate) fn any(&self) -> bool {
+        self.count.load(Ordering::Acquire) > 0
+    }
+
+    /// Whether a capture or a warm-up is open on the device.
+    #[inline]
+    pub(crate) fn any_but_scopes(&self) -> bool {
+        self.captures.load(Ordering::Acquire) > 0 || self.warm_ups.load(Ordering::Acquire) > 0
+    }
+
+    /// A route cannot close while this is held, so a pin that is added meanwhile is not lost.
+    pub(crate) fn all(&self) -> ReadGuard<'_, rank::Routes, Vec<Arc<Route>>> {
+        self.open.read()
+    }
+
+    /// Calls `action` on the route of recording number `graph` into `lane`, if that is open.
+    pub(crate) fn with<T>(
+        &self,
+        lane: LaneRef,
+        graph: u64,
+        action: impl FnOnce(&Route) -> T,
+    ) -> Option<T> {
+        self.all().iter().find(|route| route.leads_to(lane, graph)).map(|route| action(route))
+    }
+
+    /// Opens a route. If its capture has one already, this says where that leads instead.
+    pub(crate) fn open(&self, matcher: Match, target: Target) -> Result<(), Target> {
+        let mut open = self.open.write();
+        if let Match::Capture { id, .. } = matcher
+            && let Some(other) = open.iter().find(|other| other.capture() == Some(id))
+        {
+            return Err(other.target());
+        }
+        let number = self.epoch.fetch_add(1, Ordering::AcqRel) + 1;
+        self.counter_for(&matcher).fetch_add(1, Ordering::AcqRel);
+        open.push(Arc::new(Route::new(matcher, target, number)));
+        self.count.store(open.len(), Ordering::Release);
+        Ok(())
+    }
+
+    /// Removes the route of recording number `graph` into `lane`. The caller must take its pins, and
+    /// drop it with no lock held, because a predicate's destructor is the user's code.
+    pub(crate) fn close(&self, lane: LaneRef, graph: u64) -> Option<Arc<Route>> {
+        let mut open = self.open.write();
+        let index = open.iter().position(|route| route.leads_to(lane, graph))?;
+        let route = open.remove(index);
+        self.counter_for(route.matcher()).fetch_sub(1, Ordering::AcqRel);
+        self.count.store(open.len(), Ordering::Release);
+        Some(route)
+    }
+
+    fn counter_for(&self, matcher: &Match) -> &AtomicUsize {
+        match matcher {
+            Match::Capture { .. } => &self.captures,
+            Match::Stream(_) => &self.warm_ups,
+            Match::Predicate(_) => &self.scopes,
+        }
+    }
+
+    /// Where an allocation on `stream` goes, if not to the default pool. `capture` is the one that the
+    /// stream is in. No lock may be held, because this can call a scope's predicate.
+    pub(crate) fn target(
+        &self,
+        allocator: u64,
+        capture: Option<CaptureId>,
+        stream: &Stream,
+    ) -> Option<Target> {
+        let exact = match capture {
+            Some(capture) => self.target_of_capture(capture),
+            None => self.target_of_warm_up(stream.key()),
+        };
+        exact.or_else(|| self.target_of_scope(allocator, capture, stream))
+    }
+
+    pub(crate) fn target_of_capture(&self, capture: CaptureId) -> Option<Target> {
+        if self.captures.load(Ordering::Acquire) == 0 {
+            return None;
+        }
+        self.all().iter().find(|route| route.capture() == Some(capture)).map(|route| route.target())
+    }
+
+    /// The newest warm-up on `stream` wins. If there is none, this thread's other warm-ups have forked.
+    fn target_of_warm_up(&self, stream: StreamKey) -> Option<Target> {
+        if self.warm_ups.load(Ordering::Acquire) == 0 {
+            return None;
+        }
+        let open = self.all();
+        let found = open.iter().rfind(|route| route.warms_up(stream));
+        if found.is_none() {
+            open.iter().for_each(|route| route.note_allocation_elsewhere());
+        }
+        found.map(|route| route.target())
+    }
+
+    /// The newest of the allocator's scopes to accept `stream` wins.
+    fn target_of_scope(
+        &self,
+        allocator: u64,
+        capture: Option<CaptureId>,
+        stream: &Stream,
+    ) -> Option<Target> {
+        if self.scopes.load(Ordering::Acquire) == 0 {
+            return None;
+        }
+        let is_candidate = |route: &&Arc<Route>| {
+            matches!(route.matcher(), Match::Predicate(_)) && route.target().allocator == allocator
+        };
+        let scopes: SmallVec<[_; 2]> = self.all().iter().filter(is_candidate).cloned().collect();
+        scopes.iter().rfind(|scope| scope.accepts(stream, capture)).map(|scope| scope.target())
+    }
+
+    /// The [epoch](crate::pool::memory::Block::epoch) of a block that this thread is allocating now.
+    pub(super) fn epoch(&self) -> u64 {
+        // A thread that is capturing may give its capture any block that it allocates.
+        let is_capturing = self.captures.load(Ordering::Acquire) > 0
+            && self.all().iter().any(|route| route.is_capture_by_this_thread());
+        if is_capturing { 0 } else { self.epoch.load(Ordering::Acquire) }
+    }
+
+    /// A number that changes whenever a block that a graph has pinned loses its last owner.
+    #[inline]
+    pub(crate) fn orphaned_pins(&self) -> u64 {
+        self.orphaned_pins.load(Ordering::Acquire)
+    }
+
+    pub(super) fn note_orphaned_pin(&self) {
+        self.orphaned_pins.fetch_add(1, Ordering::Release);
+    }
+}
+
+per_thread! {
+    static IS_PERSISTENT: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread's allocations keep out of private pools.
+pub(crate) fn is_persistent() -> bool {
+    IS_PERSISTENT.get()
+}
+
+/// Runs `body` with [`is_persistent`] true.
+pub(crate) fn with_persistent<T>(body: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_PERSISTENT.set(self.0);
+        }
+    }
+
+    let _restore = Restore(IS_PERSISTENT.replace(true));
+    body()
+}

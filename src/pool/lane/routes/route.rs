@@ -1,0 +1,166 @@
+//! One open recording, as allocations and frees on any thread see it.
+
+use super::pins::{Pins, Reason};
+use crate::device::{CaptureId, CaptureStatus, DeviceResult, Stream, StreamKey};
+use crate::pool::lane::{BlockRef, LaneRef};
+use crate::pool::memory::{Block, Memory};
+use crate::pool::options::Checks;
+use crate::sync::atomic::{AtomicBool, Ordering};
+use crate::sync::{Mutex, assert_no_lane_is_locked, rank};
+
+/// Which allocations a route takes.
+pub(crate) enum Match {
+    /// Those on any stream of one capture, which began on `origin`.
+    Capture { id: CaptureId, origin: StreamKey },
+    /// Those on one stream while it is not capturing. This is a warm-up.
+    Stream(StreamKey),
+    /// Those that a framework's predicate accepts. This is a scope.
+    Predicate(Box<dyn Fn(&Stream) -> bool + Send + Sync>),
+}
+
+/// Where a route's allocations go.
+#[derive(Clone, Copy)]
+pub(crate) struct Target {
+    /// The number of the allocator that the pool belongs to.
+    pub allocator: u64,
+    pub lane: LaneRef,
+    /// The number of the pool's open recording.
+    pub graph: u64,
+    /// Whether each block keeps a stack for reports.
+    pub stacks: bool,
+    pub checks: Checks,
+    /// A rehearsal's outputs may last until a plan has to share their pages.
+    pub is_rehearsal: bool,
+}
+
+pub(crate) struct Route {
+    matcher: Match,
+    target: Target,
+    /// The device's epoch once this route had opened.
+    number: u64,
+    /// The thread that opened the route.
+    thread: StreamKey,
+    /// For a warm-up, whether its thread has allocated on some other stream.
+    has_forked: AtomicBool,
+    /// For a scope, the capture that it took its latest captured allocation from.
+    last_capture: Mutex<rank::RoutePins, Option<CaptureId>>,
+    pins: Pins,
+}
+
+impl Route {
+    pub(super) fn new(matcher: Match, target: Target, number: u64) -> Self {
+        Self {
+            matcher,
+            target,
+            number,
+            thread: StreamKey::of_this_thread(),
+            has_forked: AtomicBool::new(false),
+            last_capture: Mutex::default(),
+            pins: Pins::default(),
+        }
+    }
+
+    pub(super) fn matcher(&self) -> &Match {
+        &self.matcher
+    }
+
+    pub(crate) fn target(&self) -> Target {
+        self.target
+    }
+
+    pub(super) fn leads_to(&self, lane: LaneRef, graph: u64) -> bool {
+        self.target.lane == lane && self.target.graph == graph
+    }
+
+    fn is_from_this_thread(&self) -> bool {
+        self.thread == StreamKey::of_this_thread()
+    }
+}
+
+/// Captures.
+impl Route {
+    pub(super) fn capture(&self) -> Option<CaptureId> {
+        match self.matcher {
+            Match::Capture { id, .. } => Some(id),
+            _ => None,
+        }
+    }
+
+    pub(super) fn is_capture_by_this_thread(&self) -> bool {
+        self.capture().is_some() && self.is_from_this_thread()
+    }
+
+    pub(crate) fn is_capture_from(&self, stream: StreamKey) -> bool {
+        matches!(self.matcher, Match::Capture { origin, .. } if origin == stream)
+    }
+
+    /// Whether a stream with this `status` may be in the route's capture. A stream whose status could
+    /// not be read may be in any.
+    pub(crate) fn may_have(&self, status: &DeviceResult<CaptureStatus>) -> bool {
+        match (self.capture(), status) {
+            (None, _) => false,
+            (Some(capture), Ok(status)) => *status == CaptureStatus::Active(capture),
+            (Some(_), Err(_)) => true,
+        }
+    }
+
+    /// Whether the capture has an audit, and may have used a block that this thread is freeing.
+    ///
+    /// That leaves out what another thread has both allocated and freed since the capture began.
+    /// Otherwise that thread's work would have no reuse for as long as the capture lasts.
+    pub(crate) fn audit_may_find(&self, block: &Block) -> bool {
+        self.capture().is_some()
+            && self.target.checks > Checks::Off
+            && (block.epoch < self.number || self.is_from_this_thread())
+    }
+
+    /// Has the route's capture pin `block`, whose lane has `memory`.
+    pub(crate) fn pin(&self, block: BlockRef, memory: &mut Memory, reason: Reason) {
+        if let Some(capture) = self.capture() {
+            self.pins.add(capture, block, memory, reason);
+        }
+    }
+
+    pub(crate) fn has_pinned(&self, block: BlockRef) -> bool {
+        self.capture().is_some_and(|capture| self.pins.contains(capture, block))
+    }
+
+    /// Hands over the pins of a route that has closed.
+    pub(crate) fn take_pins(&self) -> Vec<(BlockRef, Reason)> {
+        self.capture().map(|capture| self.pins.take(capture)).unwrap_or_default()
+    }
+}
+
+/// Warm-ups and scopes.
+impl Route {
+    pub(super) fn warms_up(&self, stream: StreamKey) -> bool {
+        matches!(self.matcher, Match::Stream(own) if own == stream)
+    }
+
+    /// Notes that this thread is allocating on a stream that no warm-up takes.
+    pub(super) fn note_allocation_elsewhere(&self) {
+        if matches!(self.matcher, Match::Stream(_)) && self.is_from_this_thread() {
+            self.has_forked.store(true, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn has_forked(&self) -> bool {
+        self.has_forked.load(Ordering::Relaxed)
+    }
+
+    /// Whether this is a scope that takes an allocation on `stream`, which is in `capture`.
+    pub(super) fn accepts(&self, stream: &Stream, capture: Option<CaptureId>) -> bool {
+        let Match::Predicate(predicate) = &self.matcher else { return false };
+        assert_no_lane_is_locked("calling a scope's predicate");
+        if !predicate(stream) {
+            return false;
+        }
+        // Nobody tells a scope when a capture begins, so it counts each one that it meets.
+        let is_new = capture.is_some()
+            && std::mem::replace(&mut *self.last_capture.lock(), capture) != capture;
+        if is_new && let Some(lane) = self.target.lane.lock() {
+            lane.memory().counters().update(|stats| stats.captures += 1);
+        }
+        true
+    }
+}

@@ -1,0 +1,158 @@
+//! Working out whether a use of a block runs now or is captured, and if so, into which graph.
+
+use smallvec::SmallVec;
+
+use super::{Lane, PoolParts, Reason};
+use crate::Result;
+use crate::device::{BoundStream, CaptureStatus, DeviceResult, Stream};
+use crate::pool::memory::Slot;
+
+/// What becomes of one use. If the stream's status cannot be read, both of these may be true.
+#[derive(Clone, Copy)]
+struct UseKind {
+    /// The use is captured into the block's own pool, or is part of a warm-up there.
+    is_own: bool,
+    /// The use runs now, or at least we cannot tell that it does not.
+    runs: bool,
+}
+
+impl Lane {
+    /// Checks and notes a use of a private pool's block. `reader` is the graph whose replay makes the
+    /// use, if it is one.
+    pub(crate) fn use_output(
+        &mut self,
+        slot: Slot,
+        stream: &Stream,
+        reader: Option<&str>,
+    ) -> Result<()> {
+        // This must not guess at the status, or a block under capture would be reported as unwritten.
+        let status = self.status_of(stream)?;
+        let kind = self.pin_if_captured(slot, stream, Ok(status));
+        if let Some(PoolParts { memory, pool, .. }) = self.as_pool() {
+            if kind.runs
+                && let Some(output) = pool.overwrites().provenance(memory, slot)
+            {
+                pool.check_written(&output, reader)?;
+            }
+            pool.note_input(memory, slot, kind.is_own)?;
+        }
+        self.note_user(slot, stream, kind);
+        Ok(())
+    }
+
+    /// Notes a use of the block at `slot`, without asking whether its contents are fit for use.
+    #[inline]
+    pub(crate) fn note_use(&mut self, slot: Slot, stream: &Stream) {
+        if self.shared.routes().any() || !self.is_home(stream) {
+            std::hint::cold_path();
+            let kind = self.pin_if_captured(slot, stream, self.status_of(stream));
+            self.note_user(slot, stream, kind);
+        }
+    }
+
+    /// This asks the driver only while some pool has a capture or a warm-up open.
+    fn status_of(&self, stream: &Stream) -> DeviceResult<CaptureStatus> {
+        if self.shared.routes().any_but_scopes() {
+            stream.status()
+        } else {
+            Ok(CaptureStatus::None)
+        }
+    }
+
+    /// If `stream` is capturing into another pool, has that graph pin the block.
+    fn pin_if_captured(
+        &mut self,
+        slot: Slot,
+        stream: &Stream,
+        status: DeviceResult<CaptureStatus>,
+    ) -> UseKind {
+        if status == Ok(CaptureStatus::None) {
+            let recording = self.private().and_then(|pool| pool.recording());
+            return UseKind {
+                is_own: recording.is_some_and(|open| open.warms_up(stream)),
+                runs: true,
+            };
+        }
+        let block = self.block_ref(slot);
+        let mut kind = UseKind { is_own: false, runs: true };
+        for route in self.shared.routes().all().iter().filter(|route| route.may_have(&status)) {
+            kind.runs = status.is_err();
+            if route.target().lane == self.this {
+                kind.is_own = true;
+            } else {
+                route.pin(block, &mut self.memory, Reason::Used);
+            }
+        }
+        kind
+    }
+
+    /// Makes sure that the block's bytes will not be reused before this use has run.
+    fn note_user(&mut self, slot: Slot, stream: &Stream, kind: UseKind) {
+        if let Some(PoolParts { memory, pool, .. }) = self.as_pool() {
+            if kind.is_own {
+                pool.note_own_use(memory, slot, stream);
+            }
+            // A warm-up is a run, and the pool's next run waits for it anyway.
+            if kind.runs && !(kind.is_own && pool.is_warming_up()) {
+                pool.note_reader(memory, slot, stream);
+            }
+        } else if kind.runs && !self.is_home(stream) {
+            self.memory.add_user(slot, stream.bind());
+        }
+    }
+
+    /// A block can be used on its own streams without our being told. So as it is freed, those streams
+    /// count as its users, and if one of them is capturing, that graph pins it.
+    #[inline]
+    pub(super) fn note_unannounced_uses(&mut self, slot: Slot) {
+        // The open recording orders the uses of its own blocks.
+        let pool = self.private().filter(|pool| !pool.is_scratch(slot));
+        let first_user = pool.and_then(|pool| pool.captured().stream(slot)).cloned();
+
+        if self.shared.routes().any_but_scopes() {
+            let streams =
+                self.home().into_iter().chain(&first_user).chain(&self.memory[slot].users);
+            for stream in streams.cloned().collect::<SmallVec<[_; 2]>>() {
+                self.pin_for_captures_of(slot, &stream);
+            }
+        }
+        if let Some(stream) = first_user
+            && let Some(PoolParts { memory, pool, .. }) = self.as_pool()
+        {
+            pool.wait_for_first_user(memory, slot, stream);
+        }
+    }
+
+    /// Has each other pool's capture that `stream` may be in pin a block that is being freed.
+    fn pin_for_captures_of(&mut self, slot: Slot, stream: &BoundStream) {
+        let status = stream.local().map(Stream::status);
+        if status == Some(Ok(CaptureStatus::None)) {
+            return;
+        }
+        let block = self.block_ref(slot);
+        for route in self.shared.routes().all().iter() {
+            let may_be_in = match &status {
+                Some(status) => route.may_have(status),
+                // Another thread's per-thread stream cannot be asked.
+                None => route.is_capture_from(stream.key()),
+            };
+            if may_be_in && route.target().lane != self.this {
+                route.pin(block, &mut self.memory, Reason::Freed);
+            }
+        }
+    }
+
+    /// Keeps a block that is being freed until each open capture's audit has looked for it.
+    pub(super) fn pin_for_audits(&mut self, slot: Slot) {
+        let is_scratch = self.private().is_some_and(|pool| pool.is_scratch(slot));
+        if is_scratch || !self.shared.routes().any_but_scopes() {
+            return;
+        }
+        let block = self.block_ref(slot);
+        for route in self.shared.routes().all().iter() {
+            if route.target().lane != self.this && route.audit_may_find(&self.memory[slot]) {
+                route.pin(block, &mut self.memory, Reason::Freed);
+            }
+        }
+    }
+}

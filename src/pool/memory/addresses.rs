@@ -1,0 +1,145 @@
+//! Blocks that are owned by a bare address: raw blocks, and loans of a `Buffer`'s bytes.
+//!
+//! An address does not say whose it is. Transient outputs overlay each other, so several loans and a
+//! raw block can have the same one. A free therefore ends a loan before it ends a raw block, which is
+//! never too early for either, and a capture keeps off whatever is lent.
+
+use std::ops::Range;
+
+use ahash::AHashMap;
+use hashbrown::HashTable;
+use smallvec::SmallVec;
+
+use super::{Extras, Memory, Slot};
+
+/// Blocks from each of which the caller must now take one owner.
+pub(crate) type Disowned = SmallVec<[Slot; 1]>;
+
+#[derive(Default)]
+pub(super) struct Addresses {
+    raw: HashTable<(u64, Slot)>,
+    loans: AHashMap<u64, Loan>,
+}
+
+/// All that has been lent at one address.
+#[derive(Default)]
+struct Loan {
+    /// How many frees are still to come.
+    count: u64,
+    /// The blocks that the loan owns, each with the end of what was lent. The last is the one whose
+    /// contents are there now. Earlier ones reach further, and are kept so that their bytes stay mapped.
+    blocks: SmallVec<[(Slot, u64); 1]>,
+}
+
+/// The addresses are our own, so one multiplication spreads them well enough.
+#[inline]
+fn hash(address: u64) -> u64 {
+    let product = u128::from(address) * 0x9e37_79b9_7f4a_7c15;
+    (product >> 64) as u64 ^ product as u64
+}
+
+impl Addresses {
+    /// No raw block may be at `address` already.
+    #[inline]
+    pub(super) fn insert(&mut self, address: u64, slot: Slot) {
+        self.raw.insert_unique(hash(address), (address, slot), |&(address, _)| hash(address));
+    }
+}
+
+impl Memory {
+    /// The raw block that starts at `address`.
+    #[inline]
+    pub(crate) fn raw_at(&self, address: u64) -> Option<Slot> {
+        self.addresses.raw.find(hash(address), |entry| entry.0 == address).map(|entry| entry.1)
+    }
+
+    /// Each raw block, with its address.
+    pub(crate) fn raw_blocks(&self) -> impl ExactSizeIterator<Item = (u64, Slot)> {
+        self.addresses.raw.iter().copied()
+    }
+
+    /// The block that `address` stands for: the one last lent there, or else the raw one.
+    #[inline]
+    pub(crate) fn at_address(&self, address: u64) -> Option<Slot> {
+        let lent = self.addresses.loans.get(&address).and_then(|loan| loan.blocks.last());
+        lent.map(|&(slot, _)| slot).or_else(|| self.raw_at(address))
+    }
+
+    /// Takes its address from the raw block at `address`. The caller must take that owner from it.
+    #[inline]
+    pub(crate) fn forget_raw(&mut self, address: u64) -> Option<Slot> {
+        let entry =
+            self.addresses.raw.find_entry(hash(address), |entry| entry.0 == address).ok()?;
+        let ((_, slot), _) = entry.remove();
+        self.blocks[slot].extras.remove(Extras::RAW);
+        Some(slot)
+    }
+
+    #[inline]
+    pub(crate) fn has_loans(&self) -> bool {
+        !self.addresses.loans.is_empty()
+    }
+
+    pub(crate) fn lent_spans(&self) -> impl Iterator<Item = Range<u64>> {
+        let loans = self.addresses.loans.iter();
+        loans.flat_map(|(&start, loan)| loan.blocks.iter().map(move |&(_, end)| start..end))
+    }
+
+    /// Makes the start of `span` an owner of the block at `slot`. Returns the blocks lent there
+    /// earlier that this one covers, which the loan no longer needs.
+    pub(crate) fn lend(&mut self, slot: Slot, span: Range<u64>) -> Disowned {
+        self.add_owner(slot);
+        let loan = self.addresses.loans.entry(span.start).or_default();
+        let further = loan.blocks.partition_point(|&(_, end)| end > span.end);
+        let covered = loan.blocks.drain(further..).map(|(slot, _)| slot).collect();
+        loan.blocks.push((slot, span.end));
+        loan.count += 1;
+        covered
+    }
+
+    /// Ends one loan at `address`, or if there is none, the raw block's hold on that address.
+    pub(crate) fn give_up_address(&mut self, address: u64) -> Disowned {
+        let Some(loan) = self.addresses.loans.get_mut(&address) else {
+            return self.forget_raw(address).into_iter().collect();
+        };
+        loan.count -= 1;
+        if loan.count > 0 {
+            return Disowned::new();
+        }
+        let blocks = loan.blocks.iter().map(|&(slot, _)| slot).collect();
+        self.addresses.loans.remove(&address);
+        blocks
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Request;
+    use super::super::fixtures::{device, memory_of, take};
+
+    #[test]
+    fn a_loan_ends_before_the_raw_block_at_its_address() {
+        let mut memory = memory_of(&device(), 1);
+        let (raw, address) = memory.take(Request { raw: true, ..Request::new(512) }).unwrap();
+        let lent = take(&mut memory, 512);
+        assert!(memory.lend(lent, address..address + 512).is_empty());
+
+        assert_eq!(memory.at_address(address), Some(lent));
+        assert_eq!(memory.give_up_address(address)[..], [lent]);
+        assert_eq!(memory.give_up_address(address)[..], [raw]);
+        assert_eq!(memory.at_address(address), None);
+    }
+
+    #[test]
+    fn a_loan_keeps_only_the_earlier_blocks_that_reach_further() {
+        let mut memory = memory_of(&device(), 1);
+        let [long, short, middling] = [(); 3].map(|()| take(&mut memory, 512));
+        assert!(memory.lend(long, 0..300).is_empty());
+        assert!(memory.lend(short, 0..100).is_empty());
+        assert_eq!(memory.lend(middling, 0..200)[..], [short]);
+
+        assert!(memory.give_up_address(0).is_empty());
+        assert!(memory.give_up_address(0).is_empty());
+        assert_eq!(memory.give_up_address(0)[..], [long, middling]);
+    }
+}

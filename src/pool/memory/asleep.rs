@@ -1,0 +1,193 @@
+//! What a lane keeps while it sleeps, and which of its blocks a sleep has discarded.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::panic::Location;
+
+use ahash::AHashMap;
+use rangemap::RangeSet;
+
+use super::{BlockId, Memory, Slot};
+use crate::Error;
+use crate::pool::options::OnSleep;
+
+/// Contents that wait in host memory, by device address. No entry spans two chunks.
+pub(crate) type SavedBytes = BTreeMap<u64, Vec<u8>>;
+
+#[derive(Default)]
+pub(super) struct SleepState {
+    asleep: Option<Asleep>,
+    /// A mark outlives its block, because a graph may still read the bytes of an output that has gone.
+    /// So an entry may be left from an earlier block in the same slot.
+    marks: AHashMap<Slot, Mark>,
+}
+
+/// A failure can leave a sleeping lane partly mapped, either on its way to sleep or on its way back.
+enum Asleep {
+    /// New uses are refused, but the contents are still on the device.
+    Falling,
+    Saved(SavedBytes),
+}
+
+struct Mark {
+    serial: u64,
+    on_sleep: OnSleep,
+    discarded: Option<Discarded>,
+}
+
+/// A block whose contents a sleep has discarded.
+pub(crate) struct Discarded {
+    /// How many runs the block's pool had had by then. A later run may have written it again.
+    pub after_run: u64,
+    bytes: u64,
+    site: &'static Location<'static>,
+}
+
+impl Discarded {
+    pub(crate) fn error(&self) -> Error {
+        Error::Discarded { bytes: self.bytes, site: self.site }
+    }
+}
+
+impl SleepState {
+    /// Drops what was saved from a chunk that has been released for good.
+    pub(super) fn forget_saved(&mut self, chunk: Range<u64>) {
+        if let Some(Asleep::Saved(saved)) = &mut self.asleep {
+            saved.extract_if(chunk, |_, _| true).for_each(drop);
+        }
+    }
+
+    #[inline]
+    fn mark(&self, id: BlockId) -> Option<&Mark> {
+        self.marks.get(&id.slot).filter(|mark| mark.serial == id.serial)
+    }
+}
+
+impl Memory {
+    #[inline]
+    pub(crate) fn is_asleep(&self) -> bool {
+        self.sleep.asleep.is_some()
+    }
+
+    /// Whether a sleep has begun, but has not yet moved the contents to host memory.
+    pub(crate) fn is_falling_asleep(&self) -> bool {
+        matches!(self.sleep.asleep, Some(Asleep::Falling))
+    }
+
+    /// Whether a sleep has moved the contents to host memory, so that no kernel may touch the blocks.
+    pub(crate) fn is_saved(&self) -> bool {
+        matches!(self.sleep.asleep, Some(Asleep::Saved(_)))
+    }
+
+    pub(crate) fn begin_sleep(&mut self) {
+        self.sleep.asleep.get_or_insert(Asleep::Falling);
+    }
+
+    pub(crate) fn end_sleep(&mut self) {
+        self.sleep.asleep = None;
+    }
+
+    pub(crate) fn set_saved(&mut self, saved: SavedBytes) {
+        self.sleep.asleep = Some(Asleep::Saved(saved));
+    }
+
+    /// Lends the saved contents to a wake, which uploads them with the lane unlocked.
+    pub(crate) fn take_saved(&mut self) -> SavedBytes {
+        match &mut self.sleep.asleep {
+            Some(Asleep::Saved(saved)) => std::mem::take(saved),
+            _ => SavedBytes::new(),
+        }
+    }
+
+    pub(crate) fn set_on_sleep(&mut self, slot: Slot, on_sleep: OnSleep) {
+        let serial = self[slot].serial;
+        let earlier = self.sleep.marks.remove(&slot).filter(|mark| mark.serial == serial);
+        let discarded = earlier.and_then(|mark| mark.discarded);
+        self.sleep.marks.insert(slot, Mark { serial, on_sleep, discarded });
+    }
+
+    /// Makes a discarded block usable again.
+    pub(crate) fn mark_written(&mut self, slot: Slot) {
+        let serial = self[slot].serial;
+        if let Some(mark) = self.sleep.marks.get_mut(&slot).filter(|mark| mark.serial == serial) {
+            mark.discarded = None;
+        }
+    }
+
+    /// `Some` if a sleep has discarded the block, and it has not been marked as written since.
+    #[inline]
+    pub(crate) fn discarded(&self, id: BlockId) -> Option<&Discarded> {
+        self.sleep.mark(id)?.discarded.as_ref()
+    }
+
+    /// The bytes that a sleep has to save: those of each `OnSleep::Keep` block, and whatever else graphs
+    /// `read` that is not in an `OnSleep::Discard` block.
+    pub(crate) fn spans_to_save(&self, read: RangeSet<u64>) -> RangeSet<u64> {
+        let (lost, kept): (Vec<_>, Vec<_>) =
+            self.reachable().partition(|&(slot, _)| self.is_to_be_discarded(slot));
+        let mut spans = read;
+        for (_, block) in lost {
+            spans.remove(block.span());
+        }
+        spans.extend(kept.into_iter().map(|(_, block)| block.span()));
+        spans
+    }
+
+    /// Marks each `OnSleep::Discard` block as lost, and returns those. Call it just before unmapping.
+    pub(crate) fn discard(&mut self, after_run: u64) -> Vec<Slot> {
+        let mut lost = Vec::new();
+        for (&slot, mark) in &mut self.sleep.marks {
+            let block = &self.blocks[slot];
+            if mark.on_sleep == OnSleep::Discard
+                && mark.serial == block.serial
+                && block.is_reachable()
+            {
+                mark.discarded =
+                    Some(Discarded { after_run, bytes: block.requested, site: block.site });
+                lost.push(slot);
+            }
+        }
+        lost
+    }
+
+    fn is_to_be_discarded(&self, slot: Slot) -> bool {
+        self.sleep.mark(self.id(slot)).is_some_and(|mark| mark.on_sleep == OnSleep::Discard)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::fixtures::{device, memory_of, take};
+    use super::*;
+
+    #[test]
+    fn a_discarded_block_is_not_saved_even_if_a_graph_reads_it() {
+        let mut memory = memory_of(&device(), 1);
+        let kept = take(&mut memory, 512);
+        let lost = take(&mut memory, 512);
+        memory.set_on_sleep(lost, OnSleep::Discard);
+
+        let read = RangeSet::from_iter([memory[lost].span()]);
+        assert_eq!(memory.spans_to_save(read), RangeSet::from_iter([memory[kept].span()]));
+        assert_eq!(memory.discard(7), [lost]);
+        assert_eq!(memory.discarded(memory.id(lost)).unwrap().after_run, 7);
+        memory.mark_written(lost);
+        assert!(memory.discarded(memory.id(lost)).is_none());
+    }
+
+    #[test]
+    fn a_mark_outlives_its_block_but_does_not_pass_to_the_next() {
+        let mut memory = memory_of(&device(), 1);
+        let slot = take(&mut memory, 512);
+        let gone = memory.id(slot);
+        memory.set_on_sleep(slot, OnSleep::Discard);
+        memory.discard(0);
+        memory.remove_owner(slot);
+        memory.free_at_once(slot);
+
+        assert_eq!(take(&mut memory, 512), slot);
+        assert!(memory.discarded(gone).is_some());
+        assert!(memory.discarded(memory.id(slot)).is_none());
+        assert_eq!(memory.discard(0), []);
+    }
+}

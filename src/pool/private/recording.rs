@@ -1,0 +1,385 @@
+//! A capture, a warm-up or a scope that is under way, and what it has learnt so far.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ahash::AHashMap;
+use rangemap::RangeSet;
+
+use super::rehearsal::{Lifetimes, Log};
+use super::reuse::{Asker, Reuse};
+use super::{Branches, GraphMemory, Overwrites, PinnedBlock, PlannedOffsets, Provenance, Writer};
+use crate::device::Stream;
+use crate::history::Stack;
+use crate::pool::memory::{BlockId, Memory, Request, Slot};
+use crate::report::{Run, Upload};
+use crate::{Error, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A capture whose graph we will replay.
+    Own,
+    /// A capture whose graph its owner will launch, unseen by us.
+    Attached,
+    /// Real work, with no graph.
+    WarmUp,
+    /// Whatever a framework's predicate accepts, captured or not. The framework reports neither its
+    /// outputs nor its replays.
+    Scope,
+}
+
+/// How a recording chooses addresses.
+enum Placement {
+    /// It takes what the heap offers.
+    Heap,
+    /// It takes what the heap offers, and notes each block's lifetime for a later plan.
+    Logged(Log),
+    Planned(PlannedOffsets),
+}
+
+/// The earlier outputs of its own pool that a graph reads.
+pub(crate) type Inputs = AHashMap<BlockId, Provenance>;
+
+pub(crate) struct Recording {
+    /// The recording's number in its pool.
+    graph: u64,
+    kind: Kind,
+    placement: Placement,
+    writer: Arc<Writer>,
+    /// A warm-up is a run of its own, which writes each block as it allocates it.
+    run: Option<Run>,
+    claims: Claims,
+    /// The bytes of the pool that the recording has been seen to use.
+    footprint: RangeSet<u64>,
+    /// The bytes that each replay will overwrite. Only a capture of our own has any.
+    writes: RangeSet<u64>,
+    earlier: EarlierOutputs,
+    branches: Branches,
+    belongings: Belongings,
+    /// The audit has read every node of the graph.
+    is_audited: bool,
+}
+
+#[derive(Default)]
+struct Claims {
+    /// The blocks that outputs have accounted for.
+    blocks: Vec<BlockId>,
+    /// The addresses that were claimed but did not start a live block of the pool.
+    strays: Vec<u64>,
+}
+
+#[derive(Default)]
+struct EarlierOutputs {
+    read: Inputs,
+    /// These were freed during the recording. The audit may yet find that the graph reads them.
+    freed: Vec<(BlockId, Provenance)>,
+}
+
+/// What the graph will own on the host.
+#[derive(Default)]
+struct Belongings {
+    kept: Vec<Box<dyn Send>>,
+    /// The host memory among `kept` and `constants`.
+    host_memory: RangeSet<u64>,
+    constants: Vec<Constant>,
+}
+
+/// An upload made during a capture, with its stack still to be resolved. The graph has its own copy of
+/// the bytes, and writes them at every replay.
+pub(crate) struct Constant {
+    pub address: u64,
+    pub bytes: u64,
+    pub stack: Stack,
+}
+
+impl Constant {
+    pub(crate) fn describe(&self) -> Upload {
+        Upload { address: self.address, bytes: self.bytes, stack: self.stack.resolve() }
+    }
+}
+
+/// What is left of a recording that has ended.
+pub(super) struct Ended {
+    pub graph: GraphMemory,
+    pub inputs: Inputs,
+    pub outputs: Vec<BlockId>,
+}
+
+impl Recording {
+    pub(super) fn new(
+        graph: u64,
+        kind: Kind,
+        writer: Arc<Writer>,
+        run: Option<Run>,
+        branches: Branches,
+        is_rehearsal: bool,
+    ) -> Self {
+        Self {
+            graph,
+            kind,
+            placement: if is_rehearsal {
+                Placement::Logged(Log::default())
+            } else {
+                Placement::Heap
+            },
+            writer,
+            run,
+            claims: Claims::default(),
+            footprint: RangeSet::new(),
+            writes: RangeSet::new(),
+            earlier: EarlierOutputs::default(),
+            branches,
+            belongings: Belongings::default(),
+            is_audited: false,
+        }
+    }
+
+    pub(super) fn end(self, pins: Vec<PinnedBlock>, tags: Vec<u32>) -> Ended {
+        let reads = self.reads();
+        self.writer.set_writes(self.writes);
+        let graph = GraphMemory {
+            number: self.graph,
+            writer: self.writer,
+            footprint: self.footprint,
+            reads,
+            pins,
+            kept: self.belongings.kept,
+            tags,
+        };
+        Ended { graph, inputs: self.earlier.read, outputs: self.claims.blocks }
+    }
+
+    pub(crate) fn graph(&self) -> u64 {
+        self.graph
+    }
+
+    #[inline]
+    pub(crate) fn kind(&self) -> Kind {
+        self.kind
+    }
+
+    pub(crate) fn writer(&self) -> &Arc<Writer> {
+        &self.writer
+    }
+
+    pub(crate) fn branches(&self) -> &Branches {
+        &self.branches
+    }
+
+    pub(crate) fn branches_mut(&mut self) -> &mut Branches {
+        &mut self.branches
+    }
+
+    /// Whether this is a warm-up, and `stream` the one that it runs on.
+    pub(crate) fn warms_up(&self, stream: &Stream) -> bool {
+        self.kind == Kind::WarmUp && self.branches.is_origin(stream)
+    }
+
+    pub(crate) fn is_audited(&self) -> bool {
+        self.is_audited
+    }
+
+    pub(crate) fn set_audited(&mut self) {
+        self.is_audited = true;
+    }
+}
+
+/// The recording's blocks.
+impl Recording {
+    /// Makes a block from bytes that `reuse` allows on `stream`: the planned ones, if it allows those.
+    pub(super) fn take(
+        &mut self,
+        reuse: &mut Reuse,
+        memory: &mut Memory,
+        request: Request,
+        stream: &Stream,
+    ) -> Option<Slot> {
+        // A scope's streams need not be in one capture, or in any, so they are no branches.
+        let branch = if self.kind == Kind::Scope { 0 } else { self.branches.branch_of(stream) };
+        let asker = Asker { stream: stream.key(), branch, now: self.branches.now(branch) };
+        let planned = self.plan().and_then(|plan| plan.next(branch));
+        let slot = reuse.set_aside(memory, &mut self.branches, request, planned, &asker)?;
+        memory.commit(slot, request);
+        match &mut self.placement {
+            Placement::Heap => {}
+            Placement::Logged(log) => log.allocated(slot, request.len(), branch, asker.now),
+            Placement::Planned(plan) => plan.placed(branch, memory[slot].span()),
+        }
+        Some(slot)
+    }
+
+    /// Notes who writes a new block, if we will know when they do.
+    pub(super) fn allocated(&mut self, overwrites: &mut Overwrites, slot: Slot, span: Range<u64>) {
+        if let Some(run) = &self.run {
+            overwrites.written_by_warm_up(slot, span, run);
+        } else if self.kind == Kind::Own {
+            overwrites.written_by_each_replay(slot, &self.writer);
+            self.writes.insert(span);
+        }
+    }
+
+    /// Adds `span` to the bytes that the recording uses.
+    pub(crate) fn touch(&mut self, span: Range<u64>) {
+        self.footprint.insert(span);
+    }
+
+    pub(crate) fn touches(&self, address: u64) -> bool {
+        self.footprint.contains(&address)
+    }
+
+    /// Keeps the recording from reusing the bytes of a transient output that is being read. It is too
+    /// late for that if the recording has allocated them already.
+    pub(super) fn keep_off(&mut self, span: Range<u64>) -> Result<()> {
+        if self.writes.overlaps(&span) {
+            return Err(Error::InputReused { graph: self.writer.name().to_string() });
+        }
+        self.branches.keep_off(span);
+        Ok(())
+    }
+
+    pub(crate) fn add_input(&mut self, id: BlockId, output: Provenance) {
+        self.earlier.read.insert(id, output);
+    }
+
+    /// Notes that an earlier recording's block has been freed. Any branch may have read it unannounced.
+    pub(super) fn freed_earlier_block(
+        &mut self,
+        id: BlockId,
+        span: Range<u64>,
+        output: Option<Provenance>,
+    ) {
+        self.earlier.freed.extend(output.map(|output| (id, output)));
+        self.footprint.insert(span.clone());
+        self.branches.freed(span, self.branches.all());
+    }
+
+    /// Makes an input of each freed output that the graph reads. `pointers_into` gives the addresses
+    /// within a span that the graph certainly uses.
+    pub(crate) fn add_freed_inputs<I: Iterator<Item = u64>>(
+        &mut self,
+        pointers_into: impl Fn(&Range<u64>) -> I,
+    ) {
+        for (id, output) in &self.earlier.freed {
+            // A pointer into bytes that the graph has allocated since is for the new block.
+            if pointers_into(output.span()).any(|address| !self.writes.contains(&address)) {
+                self.earlier.read.insert(*id, output.clone());
+            }
+        }
+    }
+
+    /// The bytes of the earlier outputs that the recording is known to read, or has freed.
+    fn reads(&self) -> RangeSet<u64> {
+        let freed = self.earlier.freed.iter().map(|(_, output)| output);
+        self.earlier.read.values().chain(freed).map(|output| output.span().clone()).collect()
+    }
+
+    /// The bytes that the recording has used, and the pages that its plan is going to use.
+    pub(super) fn pages_in_use(&self) -> RangeSet<u64> {
+        let mut spans = self.footprint.clone();
+        if let Some(plan) = self.plan() {
+            spans.extend(plan.pages());
+        }
+        spans
+    }
+}
+
+/// The leak check's claims.
+impl Recording {
+    pub(crate) fn add_output(&mut self, id: BlockId) {
+        self.claims.blocks.push(id);
+    }
+
+    pub(crate) fn outputs(&self) -> &[BlockId] {
+        &self.claims.blocks
+    }
+
+    pub(crate) fn add_stray_claim(&mut self, address: u64) {
+        self.claims.strays.push(address);
+    }
+
+    pub(crate) fn stray_claims(&self) -> &[u64] {
+        &self.claims.strays
+    }
+}
+
+/// What the graph owns on the host.
+impl Recording {
+    /// Has the graph own `owner`, and with it the `host` memory.
+    pub(crate) fn keep(&mut self, owner: Box<dyn Send>, host: Range<u64>) {
+        self.belongings.kept.push(owner);
+        if !host.is_empty() {
+            self.belongings.host_memory.insert(host);
+        }
+    }
+
+    /// `host` is where the graph keeps its copy of the bytes, unless they are inside a node.
+    pub(crate) fn add_constant(&mut self, constant: Constant, host: Option<Range<u64>>) {
+        self.belongings.constants.push(constant);
+        self.belongings.host_memory.extend(host);
+    }
+
+    pub(crate) fn take_constants(&mut self) -> Vec<Constant> {
+        std::mem::take(&mut self.belongings.constants)
+    }
+
+    pub(crate) fn host_memory(&self) -> &RangeSet<u64> {
+        &self.belongings.host_memory
+    }
+}
+
+/// Rehearsals and plans.
+impl Recording {
+    pub(crate) fn plan(&self) -> Option<&PlannedOffsets> {
+        match &self.placement {
+            Placement::Planned(plan) => Some(plan),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn follow(&mut self, plan: PlannedOffsets) {
+        self.placement = Placement::Planned(plan);
+    }
+
+    /// Lets the pages that were backed for a plan be released, because memory is short.
+    pub(crate) fn give_up_planned_pages(&mut self) {
+        if let Placement::Planned(plan) = &mut self.placement {
+            plan.give_up_pages();
+        }
+    }
+
+    /// Notes that a warm-up has used a second stream.
+    pub(crate) fn note_fork(&mut self) {
+        if let Placement::Logged(log) = &mut self.placement {
+            log.note_fork();
+        }
+    }
+
+    /// Notes that a block is giving its bytes back.
+    pub(crate) fn released(&mut self, id: BlockId, address: u64) {
+        if let Placement::Logged(log) = &mut self.placement {
+            log.released(id, self.branches.release_of(address));
+        }
+    }
+
+    /// Has a rehearsal count an earlier output as freed from here on, though it stays.
+    pub(crate) fn pretend_freed(&mut self, id: BlockId) {
+        if let Placement::Logged(log) = &mut self.placement {
+            log.freed_earlier_block(id);
+        }
+    }
+
+    /// If this rehearsal is a warm-up that has used a second stream, its results may be the default
+    /// pool's. This withdraws the claims on those, since a capture is going to check them.
+    pub(crate) fn excuse_forked_results(&mut self) {
+        if matches!(&self.placement, Placement::Logged(log) if log.has_forked()) {
+            self.claims.strays.clear();
+        }
+    }
+
+    /// What a rehearsal has learnt. A warm-up that has forked has learnt nothing.
+    pub(crate) fn lifetimes(&self, memory: &Memory) -> Option<Lifetimes> {
+        let Placement::Logged(log) = &self.placement else { return None };
+        let is_live = |slot| memory[slot].owners > 0;
+        (!log.has_forked()).then(|| log.lifetimes(&self.branches, self.reads(), is_live))
+    }
+}
