@@ -64,6 +64,7 @@ fn random_program(rig: &Rig, random: &mut fastrand::Rng, meddles: bool) {
             _ if meddles => meddle(&rig.alloc, random),
             _ => {}
         }
+        rig.alloc.validate().unwrap();
     }
     let (snapshot, stats) = (snapshot(&rig.alloc), rig.alloc.stats());
     let bytes = |state| -> u64 {

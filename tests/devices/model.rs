@@ -232,6 +232,7 @@ impl Model<'_> {
                     }
                     _ => {}
                 }
+                self.rig.alloc.validate().unwrap();
             }
             blocks.iter().for_each(|block| capture.claim(&block.buffer));
             streams.iter().try_for_each(|fork| capture.stream().wait_for(fork))
@@ -360,6 +361,7 @@ impl Model<'_> {
         };
         for step in program {
             model.step(step).unwrap();
+            rig.alloc.validate().unwrap();
             model.check_statistics();
             model.check_live_blocks();
         }

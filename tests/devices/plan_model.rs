@@ -54,6 +54,7 @@ fn run(
             Step::Free(_) => {}
             Step::Wait { stream, on } => streams[stream].wait_for(&streams[on])?,
         }
+        rig.alloc.validate().unwrap();
     }
     live.iter().try_for_each(witness)?;
     streams[1..].iter().try_for_each(|fork| streams[0].wait_for(fork))?;

@@ -184,10 +184,10 @@ impl Machine<'_> {
             bytes: 0,
         };
         for round in 0..16 {
-            program
-                .iter()
-                .filter(|(mask, _)| mask >> round & 1 == 1)
-                .for_each(|(_, action)| machine.act(action));
+            for (_, action) in program.iter().filter(|(mask, _)| mask >> round & 1 == 1) {
+                machine.act(action);
+                rig.alloc.validate().unwrap();
+            }
             machine
                 .variables
                 .iter()

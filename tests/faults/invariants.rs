@@ -20,6 +20,7 @@ pub fn live_blocks(alloc: &Allocator) -> Vec<(u64, u64)> {
 /// Blocks tile their segments, the history leads to those, and the statistics and the device agree with both.
 /// This makes no device call, so it lets no queued work run.
 pub fn assert_books_balance(alloc: &Allocator) {
+    alloc.validate().unwrap();
     let (snapshot, stats) = (consistent(snapshot(alloc, true)), alloc.stats());
     let blocks =
         |state| snapshot.blocks().map(|(_, block)| block).filter(move |b| b.state == state);
