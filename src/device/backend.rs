@@ -8,7 +8,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use super::dependencies::{Dependencies, Known};
-use super::{CaptureMode, Check, Contents, DeviceResult, HostKernel, Residence};
+use super::reading::Reading;
+use super::{CaptureMode, Check, DeviceResult, HostKernel, Residence};
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -24,6 +25,10 @@ impl RawStream {
 /// A `CUevent`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct RawEvent(pub u64);
+
+/// A `CUgraph` whose capture has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct RawTemplate(pub u64);
 
 /// A `CUgraphExec`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -131,14 +136,14 @@ pub(super) trait Backend: Any + Send + Sync {
     fn synchronize_event(&self, event: RawEvent) -> DeviceResult<()>;
 
     fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()>;
-    /// Ends the capture whatever the result, and instantiates its graph. Counts its nodes too.
-    fn end_capture(
-        &self,
-        stream: RawStream,
-        contents: Option<&mut Contents>,
-    ) -> DeviceResult<(RawExecutable, usize)>;
+    /// Ends the capture whatever the result.
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawTemplate>;
+    fn read_template(&self, template: RawTemplate, reading: &mut Reading) -> DeviceResult<()>;
+    /// Counts the graph's nodes too. The executable does not need its template afterwards.
+    fn instantiate(&self, template: RawTemplate) -> DeviceResult<(RawExecutable, usize)>;
+    fn destroy_template(&self, template: RawTemplate);
     /// The nodes so far. No other thread may be adding to them.
-    fn read_capture(&self, stream: RawStream, contents: &mut Contents) -> DeviceResult<()>;
+    fn read_capture(&self, stream: RawStream, reading: &mut Reading) -> DeviceResult<()>;
     /// Ends the capture and discards its graph.
     fn abort_capture(&self, stream: RawStream);
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus>;
@@ -146,6 +151,8 @@ pub(super) trait Backend: Any + Send + Sync {
     fn runs(&self, stream: RawStream) -> DeviceResult<bool> {
         self.capture_status(stream).map(|status| status == CaptureStatus::None)
     }
+    /// Like [`runs`](Self::runs), but a host device neither counts nor fails this.
+    fn runs_cheaply(&self, stream: RawStream) -> DeviceResult<bool>;
     fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies>;
     /// Drops `value`, on any thread, once the stream's graph, its executables and their launches
     /// are all gone.

@@ -4,11 +4,12 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::backend::{CaptureId, CaptureStatus, RawExecutable};
+use super::backend::{CaptureId, CaptureStatus, RawExecutable, RawTemplate};
 use super::dependencies::{Dependencies, Known};
 use super::fence::Origin;
 use super::garbage::Garbage;
-use super::{Contents, Device, DeviceResult, Stream, Watch};
+use super::reading::Reading;
+use super::{Blueprint, Contents, Device, DeviceResult, Stream, Watch};
 use crate::sync::{Mutex, rank};
 use crate::{Error, Result};
 
@@ -103,14 +104,25 @@ impl Stream {
     }
 
     fn end_any_capture(&self) -> DeviceResult<RawGraph> {
+        self.end_and_read(&mut Reading::default())?.instantiate()
+    }
+
+    /// Ends the capture, and reads its graph if that is being watched or `reading` is for a blueprint.
+    fn end_and_read(&self, reading: &mut Reading) -> DeviceResult<Template> {
+        let device = self.device();
         let watch = self
             .forget_origin()
             .map(|origin| origin.watch)
             .filter(|watch| Arc::strong_count(watch) > 1);
-        let mut contents = watch.as_ref().map(|_| Contents::default());
-        let (raw, nodes) = self.device().backend().end_capture(self.raw(), contents.as_mut())?;
-        watch.zip(contents).map(|(watch, contents)| watch.set(contents));
-        Ok(RawGraph { device: self.device().clone(), raw, launching: Mutex::default(), nodes })
+        let raw = device.backend().end_capture(self.raw())?;
+        let template = Template { device: device.clone(), raw };
+        if watch.is_some() || reading.wants_edges() {
+            device.relaxed(|backend| backend.read_template(raw, reading))?;
+        }
+        if let Some(watch) = watch {
+            _ = watch.set(Contents::of(reading));
+        }
+        Ok(template)
     }
 
     /// Must precede the capture's end, after which the stream may take real work again.
@@ -128,10 +140,9 @@ impl Stream {
 
     /// What this stream's capture holds so far. No other thread may be adding to it.
     pub(crate) fn contents(&self) -> DeviceResult<Contents> {
-        let mut contents = Contents::default();
-        self.device()
-            .relaxed(|backend| backend.read_capture(self.raw(), &mut contents))
-            .map(|()| contents)
+        let mut reading = Reading::default();
+        self.device().relaxed(|backend| backend.read_capture(self.raw(), &mut reading))?;
+        Ok(Contents::of(&reading))
     }
 
     pub(crate) fn check_capturable(&self) -> Result<()> {
@@ -191,6 +202,14 @@ impl<'a> OwnCapture<'a> {
         self.ended = true;
         self.stream.end_any_capture()
     }
+
+    /// Like [`end`](Self::end), but reads a blueprint too, and leaves it to the caller to instantiate.
+    pub(crate) fn end_unbuilt(mut self) -> DeviceResult<CapturedGraph> {
+        self.ended = true;
+        let mut reading = Reading::with_edges();
+        let template = self.stream.end_and_read(&mut reading)?;
+        Ok(CapturedGraph { template, blueprint: reading.finish() })
+    }
 }
 
 impl Drop for OwnCapture<'_> {
@@ -199,5 +218,44 @@ impl Drop for OwnCapture<'_> {
             self.stream.forget_origin();
             self.stream.device().backend().abort_capture(self.stream.raw());
         }
+    }
+}
+
+/// The graph of a capture that has ended, before it has been instantiated.
+pub(crate) struct CapturedGraph {
+    template: Template,
+    blueprint: Blueprint,
+}
+
+impl CapturedGraph {
+    pub(crate) fn blueprint(&self) -> &Blueprint {
+        &self.blueprint
+    }
+
+    pub(crate) fn instantiate(self) -> DeviceResult<(RawGraph, Blueprint)> {
+        Ok((self.template.instantiate()?, self.blueprint))
+    }
+}
+
+/// Owns the driver's description of a graph.
+struct Template {
+    device: Device,
+    raw: RawTemplate,
+}
+
+impl Template {
+    fn instantiate(self) -> DeviceResult<RawGraph> {
+        let (raw, nodes) = self.device.relaxed(|backend| backend.instantiate(self.raw))?;
+        Ok(RawGraph { device: self.device.clone(), raw, launching: Mutex::default(), nodes })
+    }
+}
+
+impl Drop for Template {
+    /// This does not wait for a sweep, because what the graph retains should go with it.
+    fn drop(&mut self) {
+        _ = self.device.relaxed(|backend| {
+            backend.destroy_template(self.raw);
+            Ok(())
+        });
     }
 }

@@ -4,7 +4,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::{Check, PAGE};
+use super::blueprint::{Copying, Launch, Role, Step};
+use super::reading::Reading;
+use super::{Blueprint, Check, PAGE};
 
 /// No device address lies outside this, and most integers and floats do.
 const ADDRESSES: Range<u64> = PAGE..1 << 57;
@@ -32,7 +34,8 @@ pub(crate) enum Operation {
     Fill,
     /// Of the driver's own graph memory, with its size.
     Allocation(u64),
-    Other,
+    /// With what to call it.
+    Other(&'static str),
 }
 
 /// Eight bytes of a node that could be a device address. A graph has many, so this is kept small.
@@ -44,6 +47,8 @@ pub(crate) struct Word {
     pub parameter: Option<u8>,
     /// It is a whole operand. Inside a struct it may as well be padding, or a field that is not in use.
     pub certain: bool,
+    /// It is the destination of a fill or a copy. What a user's kernel writes is not known.
+    pub written: bool,
 }
 
 /// A copy with one end in host memory.
@@ -69,34 +74,72 @@ impl Word {
 }
 
 impl Contents {
-    /// Adds an address that the latest node is sure to use.
-    pub(super) fn add_operand(&mut self, value: u64) {
-        self.add_word(value, None, true);
+    pub(super) fn of(reading: &Reading) -> Self {
+        let blueprint = &reading.blueprint;
+        let mut contents = Self {
+            nodes: Vec::with_capacity(blueprint.steps.len()),
+            words: Vec::with_capacity(4 * blueprint.steps.len()),
+            host_copies: Vec::new(),
+            checks: reading.checks.clone(),
+            unread: blueprint.unread(),
+        };
+        for step in &blueprint.steps {
+            contents.nodes.push(blueprint.operation(step));
+            match step {
+                Step::Launch(launch) => contents.add_launch(blueprint, launch),
+                Step::Copy(copy) => contents.add_copy(copy),
+                Step::Fill(fill) => contents.add_operand(fill.address, true),
+                _ => {}
+            }
+        }
+        contents
     }
 
-    /// Adds one parameter of the latest node, or with no `index`, all of them run together.
-    pub(super) fn add_parameter(&mut self, index: Option<usize>, bytes: &[u8]) {
-        let certain = index.is_some() && bytes.len() == size_of::<u64>();
-        for &word in bytes.as_chunks().0 {
-            self.add_word(
-                u64::from_ne_bytes(word),
-                index.and_then(|index| index.try_into().ok()),
-                certain,
-            );
+    fn add_launch(&mut self, blueprint: &Blueprint, launch: &Launch) {
+        let role = blueprint.signatures[launch.kernel].role;
+        for (index, bytes) in blueprint.parameters_of(launch) {
+            let words = bytes.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word));
+            match (role, index) {
+                (Role::Store, Some(0)) => words.for_each(|to| self.add_operand(to, true)),
+                (Role::Gather, _) => {
+                    for (column, address) in (0..3).cycle().zip(words).filter(|word| word.0 < 2) {
+                        self.add_operand(address, column == 0);
+                    }
+                }
+                _ => {
+                    let parameter = index.and_then(|index| index.try_into().ok());
+                    let certain =
+                        role == Role::User && index.is_some() && bytes.len() == size_of::<u64>();
+                    words.for_each(|value| self.add_word(value, parameter, certain, false));
+                }
+            }
         }
     }
 
-    pub(super) fn add_host_copy(&mut self, span: Range<u64>, pinned: bool) {
-        self.host_copies.push(HostCopy { node: self.nodes.len() - 1, span, pinned });
+    fn add_copy(&mut self, copy: &Copying) {
+        for (end, written) in [(&copy.from, false), (&copy.to, true)] {
+            let span = end.span(copy.extent);
+            match end.residence {
+                None => {}
+                Some(Residence::Device) => self.add_operand(span.start, written),
+                Some(residence) => self.host_copies.push(HostCopy {
+                    node: self.nodes.len() - 1,
+                    span,
+                    pinned: residence == Residence::PinnedHost,
+                }),
+            }
+        }
     }
 
-    pub(super) fn add_check(&mut self, check: Check) {
-        self.checks.push((self.nodes.len(), check));
+    /// Adds an address that the latest node is sure to use.
+    fn add_operand(&mut self, value: u64, written: bool) {
+        self.add_word(value, None, true, written);
     }
 
-    fn add_word(&mut self, value: u64, parameter: Option<u8>, certain: bool) {
+    fn add_word(&mut self, value: u64, parameter: Option<u8>, certain: bool, written: bool) {
         if ADDRESSES.contains(&value) {
-            self.words.push(Word { value, node: self.nodes.len() as u32 - 1, parameter, certain });
+            let node = self.nodes.len() as u32 - 1;
+            self.words.push(Word { value, node, parameter, certain, written });
         }
     }
 }
@@ -109,7 +152,7 @@ impl fmt::Display for Operation {
             Self::Copy => f.write_str("a copy"),
             Self::Fill => f.write_str("a memset"),
             Self::Allocation(_) => f.write_str("an allocation"),
-            Self::Other => f.write_str("another kind of node"),
+            Self::Other(kind) => f.write_str(kind),
         }
     }
 }

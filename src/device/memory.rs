@@ -1,12 +1,27 @@
 //! Address reservations, and the pages behind them.
 
+use std::hint::black_box;
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{Device, DeviceResult, Residence};
 use crate::Result;
 
 /// Device memory is backed in multiples of this.
 pub(crate) const PAGE: u64 = 2 << 20;
+
+/// A copy of the bytes of `values`, as a device would read them. Padding has whatever was in memory.
+pub(crate) fn bytes_of<T>(values: &[T]) -> Arc<[u8]> {
+    let len = size_of_val(values);
+    let mut bytes = vec![0u8; len];
+    // The compiler knows `memcpy` by name, and would take padding to stay uninitialised in the copy.
+    let copy: unsafe extern "C" fn(_, _, _) -> _ = black_box(libc::memcpy);
+    if len > 0 {
+        // SAFETY: both sides have `len` bytes, and the vector is new.
+        unsafe { copy(bytes.as_mut_ptr().cast(), values.as_ptr().cast(), len) };
+    }
+    bytes.into()
+}
 
 impl Device {
     /// All of the device's memory, in bytes.

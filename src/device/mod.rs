@@ -6,10 +6,12 @@
 #![allow(unsafe_code)]
 
 mod backend;
+mod blueprint;
 mod capture;
 mod contents;
 mod cuda;
 mod dependencies;
+mod difference;
 mod error;
 mod fence;
 mod garbage;
@@ -17,6 +19,7 @@ mod guards;
 mod host;
 mod kernel;
 mod memory;
+mod reading;
 mod stream;
 
 use std::any::Any;
@@ -26,10 +29,12 @@ use std::sync::Arc;
 
 use backend::{Backend, Properties, RawEvent, Relaxed};
 pub(crate) use backend::{CaptureId, CaptureStatus, Transfer};
-pub(crate) use capture::OwnCapture;
+pub(crate) use blueprint::Blueprint;
 pub use capture::{CaptureMode, RawGraph};
+pub(crate) use capture::{CapturedGraph, OwnCapture};
 pub(crate) use contents::{Contents, Operation, Residence, Watch, Word};
 pub(crate) use dependencies::{Node, Nodes};
+pub(crate) use difference::{Difference, HostBytes};
 pub(crate) use error::DeviceResult;
 pub use error::{DeviceError, DeviceErrorKind};
 pub(crate) use fence::{BoundStream, Fence, Patience};
@@ -37,12 +42,15 @@ use garbage::Garbage;
 pub(crate) use guards::{Check, Fault, FaultKind, FaultLog, Poison, Stage};
 pub use host::{HostControl, HostMemory, HostOptions};
 pub use kernel::{HostKernel, Kernel};
-pub(crate) use memory::PAGE;
+pub(crate) use memory::{PAGE, bytes_of};
 pub use stream::Stream;
 pub(crate) use stream::{ForeignStream, StreamKey};
 
 use crate::Result;
 use crate::sync::{Mutex, RwLock, rank};
+
+/// The width of the blocks in which our own kernels and each [`Kernel`] are launched.
+const THREADS_PER_BLOCK: u32 = 256;
 
 /// A GPU's primary context, or a host device that behaves like one. Clones are the same device.
 #[derive(Clone)]

@@ -199,6 +199,12 @@ impl Stream {
         StreamKey::of(self.raw())
     }
 
+    /// Whether this stream is outside any capture. It is cheap enough for every allocation.
+    #[inline]
+    pub(crate) fn runs(&self) -> DeviceResult<bool> {
+        self.device().backend().runs_cheaply(self.raw())
+    }
+
     #[inline]
     pub(crate) fn status(&self) -> DeviceResult<CaptureStatus> {
         self.device().backend().capture_status(self.raw())

@@ -7,8 +7,9 @@ use cudarc::driver::sys::{self, CUgraph, CUresult, CUstreamCaptureMode, CUstream
 use smallvec::{SmallVec, smallvec};
 
 use super::Cuda;
-use super::library::{EdgeCalls, EdgeData, check};
+use super::library::{EdgeCalls, check};
 use crate::device::backend::*;
+use crate::device::blueprint::EdgeData;
 use crate::device::dependencies::{Dependencies, Known, Node, Nodes};
 use crate::device::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult};
 
@@ -44,25 +45,14 @@ impl Cuda {
         })
     }
 
-    /// Ends the capture, lends its graph to `then`, and destroys the graph.
-    pub(super) fn end_capture_and<T>(
-        &self,
-        stream: RawStream,
-        then: impl FnOnce(CUgraph) -> DeviceResult<T>,
-    ) -> DeviceResult<T> {
+    /// Ends the capture, and gives its graph to the caller.
+    pub(super) fn take_graph(&self, stream: RawStream) -> DeviceResult<RawTemplate> {
         let mut graph = null_mut();
-        {
-            // No probe may be reading the graph as its capture ends.
-            let _locks = (self.probes.lock(), self.turning.write());
-            // SAFETY: the handle is live, and `graph` outlives the call.
-            unsafe { driver!(cuStreamEndCapture(stream.cuda(), &mut graph)) }?;
-        }
-        // Another capture may be under way, and both of these calls allocate or free.
-        let _relaxed = Relaxed::enter(self);
-        let result = then(graph);
-        // SAFETY: the graph is ours, and an executable does not need its source.
-        _ = unsafe { sys::cuGraphDestroy(graph) };
-        result
+        // No probe may be reading the graph as its capture ends.
+        let _locks = (self.probes.lock(), self.turning.write());
+        // SAFETY: the handle is live, and `graph` outlives the call.
+        unsafe { driver!(cuStreamEndCapture(stream.cuda(), &mut graph)) }?;
+        Ok(RawTemplate(graph as u64))
     }
 
     pub(super) fn probe(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {
@@ -124,7 +114,7 @@ impl Cuda {
             call(node.0 as _, null_mut(), null_mut(), &mut count)
         })?;
         let mut nodes: SmallVec<[_; 2]> = smallvec![null_mut(); count];
-        let mut edges: SmallVec<[EdgeData; 2]> = smallvec![0; count];
+        let mut edges: SmallVec<[EdgeData; 2]> = smallvec![EdgeData::default(); count];
         if count > 0 {
             // SAFETY: as above, and both arrays hold `count` entries.
             let code =

@@ -3,6 +3,7 @@
 use super::{Cuda, THREADS_PER_BLOCK, memory};
 use crate::device::DeviceResult;
 use crate::device::backend::{Backend, RawKernel, RawStream, Relaxed, Transfer};
+use crate::device::blueprint::{Role, Signature};
 
 /// The rows of the kernel's parameter.
 const BATCH: usize = 32;
@@ -57,6 +58,19 @@ impl Cuda {
             &mut [(&raw mut to).cast(), (&raw mut count).cast(), padded.as_mut_ptr().cast()];
         // SAFETY: those are the kernel's parameters.
         unsafe { super::launch(stream, store, [1, 1], parameters) }.map(|()| true)
+    }
+
+    /// The signature of the kernel `handle`, if that is one of these two.
+    pub(super) fn copy_kernel_signature(&self, handle: u64) -> Option<Signature> {
+        let [gather, store] = (*self.copy_kernels.get()?)?;
+        let (name, role, layout) = if handle == gather.0 {
+            ("gather", Role::Gather, std::iter::once(0..BATCH * 24).collect())
+        } else if handle == store.0 {
+            ("store", Role::Store, vec![0..8, 8..16, 16..16 + MAX_STORE])
+        } else {
+            return None;
+        };
+        Some(Signature { handle, name: name.into(), layout: Some(layout), role })
     }
 
     /// `None` if the driver is too old for the PTX.

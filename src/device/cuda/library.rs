@@ -8,10 +8,8 @@ use cudarc::driver::sys::{
     self, CUfunction, CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus,
 };
 
+use crate::device::blueprint::EdgeData;
 use crate::device::{DeviceError, DeviceErrorKind, DeviceResult};
-
-/// A `CUgraphEdgeData`. We read none of it, but the driver refuses to leave it out.
-pub(super) type EdgeData = u64;
 
 type CaptureInfo = unsafe extern "C" fn(
     CUstream,
@@ -39,7 +37,9 @@ type UpdateDependencies =
 #[repr(C)]
 pub(super) struct KernelNode {
     pub function: CUfunction,
-    _shape: [u32; 7],
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
     pub parameters: *const *const u8,
     pub extra: *const *const c_void,
     /// A `CUkernel`, which counts only if there is no `function`.
@@ -55,8 +55,7 @@ pub(super) struct Library {
     pub upload: unsafe extern "C" fn(u64, *const c_void, usize, CUstream) -> CUresult,
     /// Absent before CUDA 12.3.
     pub edges: Option<EdgeCalls>,
-    /// Absent before CUDA 12.0.
-    pub kernel_node: Option<unsafe extern "C" fn(CUgraphNode, *mut KernelNode) -> CUresult>,
+    pub kernel_node: unsafe extern "C" fn(CUgraphNode, *mut KernelNode) -> CUresult,
     /// For a `CUfunction`, and for a `CUkernel`. Absent before CUDA 12.4.
     pub signatures: Option<[SignatureCalls; 2]>,
     _loaded: libloading::Library,
@@ -80,6 +79,44 @@ impl Library {
     pub(super) fn get() -> DeviceResult<&'static Self> {
         static LIBRARY: OnceLock<DeviceResult<Library>> = OnceLock::new();
         LIBRARY.get_or_init(Self::load).as_ref().map_err(Clone::clone)
+    }
+
+    /// `cuGraphGetEdges`. A driver before CUDA 12.3 has no edge data, and leaves `data` as it is.
+    ///
+    /// # Safety
+    /// `graph` must be live, and the arrays must all be null, or all hold `count` entries.
+    pub(super) unsafe fn graph_edges(
+        &self,
+        graph: CUgraph,
+        from: *mut CUgraphNode,
+        to: *mut CUgraphNode,
+        data: *mut EdgeData,
+        count: &mut usize,
+    ) -> DeviceResult<()> {
+        type Plain = unsafe extern "C" fn(
+            CUgraph,
+            *mut CUgraphNode,
+            *mut CUgraphNode,
+            *mut usize,
+        ) -> CUresult;
+        type WithData = unsafe extern "C" fn(
+            CUgraph,
+            *mut CUgraphNode,
+            *mut CUgraphNode,
+            *mut EdgeData,
+            *mut usize,
+        ) -> CUresult;
+        // SAFETY: each type is the signature that cuda.h gives that name, and the caller vouches for the rest.
+        let code = unsafe {
+            if let Ok(call) = self._loaded.get::<WithData>("cuGraphGetEdges_v2") {
+                call(graph, from, to, data, count)
+            } else if let Ok(call) = self._loaded.get::<Plain>("cuGraphGetEdges") {
+                call(graph, from, to, count)
+            } else {
+                CUresult::CUDA_ERROR_NOT_SUPPORTED
+            }
+        };
+        check("cuGraphGetEdges", code)
     }
 
     fn load() -> DeviceResult<Self> {
@@ -112,7 +149,10 @@ impl Library {
                     .get("cuStreamGetCaptureInfo_v2")
                     .and_then(|info| Ok((*info, *library.get("cuMemcpyHtoDAsync_v2")?))),
                 edges(),
-                library.get("cuGraphKernelNodeGetParams_v2").ok().map(|call| *call),
+                library
+                    .get("cuGraphKernelNodeGetParams_v2")
+                    .or_else(|_| library.get("cuGraphKernelNodeGetParams"))
+                    .map(|call| *call),
                 signatures.map(Into::into),
             )
         };
@@ -120,6 +160,8 @@ impl Library {
             .map_err(|_| failed(DeviceErrorKind::Unsupported, "it is older than CUDA 11.4"))?;
         // SAFETY: takes no pointers.
         check("cuInit", unsafe { sys::cuInit(0) })?;
+        let kernel_node = kernel_node
+            .map_err(|_| failed(DeviceErrorKind::Unsupported, "it is older than CUDA 11.4"))?;
         Ok(Self { capture_info, upload, edges, kernel_node, signatures, _loaded: library })
     }
 }

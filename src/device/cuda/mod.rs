@@ -32,13 +32,13 @@ use smallvec::SmallVec;
 
 use super::backend::*;
 use super::dependencies::{Dependencies, Known};
+use super::reading::Reading;
 use super::{
-    CaptureMode, Check, Contents, DeviceError, DeviceErrorKind, DeviceResult, HostKernel, Residence,
+    CaptureMode, Check, DeviceError, DeviceErrorKind, DeviceResult, HostKernel, Residence,
+    THREADS_PER_BLOCK,
 };
 use crate::sync::{Mutex, RwLock, rank};
 use library::{Library, check};
-
-const THREADS_PER_BLOCK: u32 = 256;
 
 /// One GPU's primary context, which is retained for the life of the process.
 pub(super) struct Cuda {
@@ -291,31 +291,44 @@ impl Backend for Cuda {
         unsafe { driver!(cuStreamBeginCapture_v2(stream.cuda(), capture::to_cuda(mode))) }
     }
 
-    fn end_capture(
-        &self,
-        stream: RawStream,
-        contents: Option<&mut Contents>,
-    ) -> DeviceResult<(RawExecutable, usize)> {
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawTemplate> {
         let _context = self.enter()?;
-        self.end_capture_and(stream, |graph| {
-            // SAFETY: the capture has ended, so the graph is ours alone.
-            contents.map(|contents| unsafe { self.read_graph(graph, contents) }).transpose()?;
-            capture::instantiate(graph)
-        })
+        self.take_graph(stream)
     }
 
-    fn read_capture(&self, stream: RawStream, contents: &mut Contents) -> DeviceResult<()> {
+    fn read_template(&self, template: RawTemplate, reading: &mut Reading) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the capture has ended, so the graph is its owner's alone.
+        unsafe { self.read_nodes(template.0 as _, reading) }
+    }
+
+    fn instantiate(&self, template: RawTemplate) -> DeviceResult<(RawExecutable, usize)> {
+        let _context = self.enter()?;
+        capture::instantiate(template.0 as _)
+    }
+
+    fn destroy_template(&self, template: RawTemplate) {
+        let _context = self.enter();
+        // SAFETY: the handle's owner has gone.
+        _ = unsafe { driver!(cuGraphDestroy(template.0 as _)) };
+    }
+
+    fn read_capture(&self, stream: RawStream, reading: &mut Reading) -> DeviceResult<()> {
         let _context = self.enter()?;
         // We end no capture while this is held.
         let _probes = self.probes.lock();
         // SAFETY: the driver rejects a null graph, and any other is live while its capture lasts.
-        unsafe { self.read_graph(self.capture_info(stream)?.1, contents) }
+        unsafe { self.read_nodes(self.capture_info(stream)?.1, reading) }
     }
 
     fn abort_capture(&self, stream: RawStream) {
         let _context = self.enter();
-        // The capture has failed already, and ending it reports that failure again.
-        _ = self.end_capture_and(stream, |_| Ok(()));
+        // If the capture has failed already, ending it reports that failure again.
+        if let Ok(template) = self.take_graph(stream) {
+            // Another capture may be under way, and this frees memory.
+            let _relaxed = Relaxed::enter(self);
+            self.destroy_template(template);
+        }
     }
 
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus> {
@@ -335,6 +348,10 @@ impl Backend for Cuda {
             CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(false),
             code => check("cuStreamIsCapturing", code).map(|()| status == none),
         }
+    }
+
+    fn runs_cheaply(&self, stream: RawStream) -> DeviceResult<bool> {
+        self.runs(stream)
     }
 
     fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {

@@ -1,61 +1,105 @@
-//! Reading the addresses out of a graph's nodes.
+//! Reading a graph's nodes and edges from the driver.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
-use std::ops::Range;
 use std::ptr::{null, null_mut};
-use std::sync::Arc;
 
 use ahash::AHashMap;
 use cudarc::driver::sys::{self, CUfunction, CUgraph, CUgraphNode, CUmemorytype, CUresult};
 
 use super::library::{KernelNode, check};
 use super::{Cuda, memory};
+use crate::device::blueprint::{CopyEnd, Copying, EdgeData, Fill, Launch, Role, Signature, Step};
 use crate::device::guards::gp_check;
-use crate::device::{Check, Contents, DeviceResult, Operation, Residence};
+use crate::device::reading::{Reading, Vertex};
+use crate::device::{Check, DeviceResult, Residence};
 
 /// The keys of a launch's `extra` list.
 const END: usize = 0;
 const BUFFER: usize = 1;
 const BUFFER_SIZE: usize = 2;
 
-/// What the driver says about one kernel.
-#[derive(Default)]
-struct Signature {
-    name: Arc<str>,
-    /// Where each parameter lies among them all, if the driver says.
-    layout: Option<Vec<Range<usize>>>,
+/// The values of `CUgraphNodeType`. A newer driver may give others.
+mod kind {
+    pub const KERNEL: u32 = 0;
+    pub const COPY: u32 = 1;
+    pub const FILL: u32 = 2;
+    pub const HOST: u32 = 3;
+    pub const CHILD: u32 = 4;
+    pub const EMPTY: u32 = 5;
+    pub const WAIT_EVENT: u32 = 6;
+    pub const RECORD_EVENT: u32 = 7;
+    pub const SIGNAL_SEMAPHORE: u32 = 8;
+    pub const WAIT_SEMAPHORE: u32 = 9;
+    pub const ALLOCATE: u32 = 10;
+    pub const FREE: u32 = 11;
+    pub const MEMORY_OPERATIONS: u32 = 12;
+    pub const CONDITIONAL: u32 = 13;
 }
 
+/// A `CUDA_MEMCPY3D`, with integers for its enums.
+#[repr(C)]
+struct CopyNode {
+    from: CopyNodeEnd,
+    to: CopyNodeEnd,
+    extent: [u64; 3],
+}
+
+#[repr(C)]
+struct CopyNodeEnd {
+    origin: [u64; 3],
+    _level_of_detail: u64,
+    memory_type: u32,
+    host: u64,
+    device: u64,
+    array: u64,
+    _reserved: u64,
+    strides: [u64; 2],
+}
+
+const _: () = {
+    use std::mem::offset_of;
+    assert!(size_of::<CopyNode>() == size_of::<sys::CUDA_MEMCPY3D>());
+    assert!(offset_of!(CopyNode, from.host) == offset_of!(sys::CUDA_MEMCPY3D, srcHost));
+    assert!(offset_of!(CopyNode, to.strides) == offset_of!(sys::CUDA_MEMCPY3D, dstPitch));
+};
+
+/// Asks a getter about a live node, and gives the memory that it has filled in.
+macro_rules! ask {
+    ($getter:ident($node:expr) as $answer:ty) => {{
+        let mut answer = MaybeUninit::<$answer>::zeroed();
+        // SAFETY: the node is live, and the answer has the layout that the getter writes.
+        unsafe { driver!($getter($node, answer.as_mut_ptr().cast())) }.map(|()| answer)
+    }};
+}
+
+/// Like [`ask`], for an answer that any bytes are a valid value of.
+macro_rules! get {
+    ($getter:ident($node:expr) as $answer:ty) => {
+        // SAFETY: every byte has been zeroed or written, and the type has no enum in it.
+        ask!($getter($node) as $answer).map(|answer| unsafe { answer.assume_init() })
+    };
+}
+
+/// What makes each of its calls sound is the contract of [`Cuda::read_nodes`].
 struct Reader<'a> {
     cuda: &'a Cuda,
-    contents: &'a mut Contents,
-    signatures: AHashMap<CUfunction, Signature>,
+    reading: &'a mut Reading,
 }
 
 impl Cuda {
     /// # Safety
     /// `graph` must be live, and nothing may change it meanwhile.
-    pub(super) unsafe fn read_graph(
+    pub(super) unsafe fn read_nodes(
         &self,
         graph: CUgraph,
-        contents: &mut Contents,
+        reading: &mut Reading,
     ) -> DeviceResult<()> {
-        let mut left = nodes_backwards(graph)?;
-        contents.nodes.reserve(left.len());
-        contents.words.reserve(4 * left.len());
-        // What makes each call of `Reader` sound is this function's contract.
-        let mut reader = Reader { cuda: self, contents, signatures: AHashMap::new() };
-        while let Some(node) = left.pop() {
-            if let Some(child) = reader.read(node)? {
-                left.extend(nodes_backwards(child)?);
-            }
-        }
-        Ok(())
+        Reader { cuda: self, reading }.read_graph(graph, None)
     }
 }
 
-fn nodes_backwards(graph: CUgraph) -> DeviceResult<Vec<CUgraphNode>> {
+fn nodes_of(graph: CUgraph) -> DeviceResult<Vec<CUgraphNode>> {
     let mut count = 0;
     // SAFETY: the graph is live, and a null array asks only for the count.
     unsafe { driver!(cuGraphGetNodes(graph, null_mut(), &mut count)) }?;
@@ -64,137 +108,169 @@ fn nodes_backwards(graph: CUgraph) -> DeviceResult<Vec<CUgraphNode>> {
         // SAFETY: as above, and the array holds `count` entries.
         unsafe { driver!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut count)) }?;
     }
-    nodes.reverse();
     Ok(nodes)
 }
 
-/// Asks a getter about a live node, and gives the memory that it has filled in.
-macro_rules! ask {
-    ($getter:ident($node:expr)) => {{
-        let mut answer = MaybeUninit::zeroed();
-        // SAFETY: the node is live, and the answer outlives the call.
-        unsafe { driver!($getter($node, answer.as_mut_ptr())) }.map(|()| answer)
-    }};
-}
-
 impl Reader<'_> {
-    /// Adds `node` to the contents, or returns its child graph.
-    fn read(&mut self, node: CUgraphNode) -> DeviceResult<Option<CUgraph>> {
-        use sys::CUgraphNodeType::*;
-        let kind = ask!(cuGraphNodeGetType(node))?;
-        // SAFETY: a newer driver may give a kind that the enum lacks, so it is read as its integer.
-        let kind = unsafe { kind.as_ptr().cast::<u32>().read() };
-        let is = |wanted: sys::CUgraphNodeType| kind == wanted as u32;
-
-        if is(CU_GRAPH_NODE_TYPE_KERNEL) {
-            self.read_kernel(node)?;
-        } else if is(CU_GRAPH_NODE_TYPE_MEMCPY) {
-            let copy = ask!(cuGraphMemcpyNodeGetParams(node))?;
-            // SAFETY: the driver has filled it in.
-            self.read_copy(unsafe { copy.assume_init() })?;
-        } else if is(CU_GRAPH_NODE_TYPE_MEMSET) {
-            self.contents.nodes.push(Operation::Fill);
-            let fill = ask!(cuGraphMemsetNodeGetParams(node))?;
-            // SAFETY: as above.
-            self.contents.add_operand(unsafe { fill.assume_init() }.dst);
-        } else if is(CU_GRAPH_NODE_TYPE_GRAPH) {
-            let child = ask!(cuGraphChildGraphNodeGetGraph(node))?;
-            // SAFETY: as above.
-            return Ok(Some(unsafe { child.assume_init() }));
-        } else if is(CU_GRAPH_NODE_TYPE_MEM_ALLOC) {
-            let allocation = ask!(cuGraphMemAllocNodeGetParams(node))?;
-            // SAFETY: as above, and this reads only an integer.
-            let bytes = unsafe { (*allocation.as_ptr()).bytesize };
-            self.contents.nodes.push(Operation::Allocation(bytes as u64));
-        } else {
-            self.contents.nodes.push(Operation::Other);
-            // The later kinds are conditionals and batched memory operations. The others use no memory.
-            self.contents.unread += usize::from(kind > CU_GRAPH_NODE_TYPE_MEM_FREE as u32);
+    /// A child graph has `bounds`: the vertex that all its nodes follow, and the one that follows them all.
+    fn read_graph(&mut self, graph: CUgraph, bounds: Option<[Vertex; 2]>) -> DeviceResult<()> {
+        let nodes = nodes_of(graph)?;
+        self.reading.blueprint.steps.reserve(nodes.len());
+        if !self.reading.wants_edges() {
+            return nodes.into_iter().try_for_each(|node| self.read_node(node).map(drop));
         }
-        Ok(None)
-    }
-
-    fn read_copy(&mut self, copy: sys::CUDA_MEMCPY3D) -> DeviceResult<()> {
-        self.contents.nodes.push(Operation::Copy);
-        let ends = [
-            (
-                copy.srcMemoryType,
-                copy.srcHost as u64,
-                copy.srcDevice,
-                [copy.srcXInBytes, copy.srcY, copy.srcZ],
-                copy.srcPitch,
-                copy.srcHeight,
-            ),
-            (
-                copy.dstMemoryType,
-                copy.dstHost as u64,
-                copy.dstDevice,
-                [copy.dstXInBytes, copy.dstY, copy.dstZ],
-                copy.dstPitch,
-                copy.dstHeight,
-            ),
-        ];
-        for (kind, host, device, first, pitch, height) in ends {
-            let base = if kind == CUmemorytype::CU_MEMORYTYPE_HOST { host } else { device };
-            let at = |[x, y, z]: [usize; 3]| base + (x + (y + z * height) * pitch) as u64;
-            let residence = match kind {
-                CUmemorytype::CU_MEMORYTYPE_ARRAY => continue,
-                CUmemorytype::CU_MEMORYTYPE_DEVICE => Residence::Device,
-                _ => memory::residence(base)?,
-            };
-            if residence == Residence::Device {
-                self.contents.add_operand(at(first));
-            } else {
-                let [x, y, z] = first;
-                let end =
-                    [x + copy.WidthInBytes, y + copy.Height.max(1) - 1, z + copy.Depth.max(1) - 1];
-                self.contents.add_host_copy(at(first)..at(end), residence == Residence::PinnedHost);
+        if let Some([start, end]) = bounds.filter(|_| nodes.is_empty()) {
+            self.reading.add_edge(start, end, EdgeData::default());
+        }
+        let mut vertices = AHashMap::with_capacity(nodes.len());
+        for node in nodes {
+            let [first, last] = self.read_node(node)?;
+            vertices.insert(node, [first, last]);
+            if let Some([start, end]) = bounds {
+                self.reading.add_edge(start, first, EdgeData::default());
+                self.reading.add_edge(last, end, EdgeData::default());
+            }
+        }
+        for (from, to, data) in self.edges_of(graph)? {
+            if let (Some(&[_, from]), Some(&[to, _])) = (vertices.get(&from), vertices.get(&to)) {
+                self.reading.add_edge(from, to, data);
             }
         }
         Ok(())
     }
 
-    fn read_kernel(&mut self, node: CUgraphNode) -> DeviceResult<()> {
+    fn edges_of(
+        &self,
+        graph: CUgraph,
+    ) -> DeviceResult<impl Iterator<Item = (CUgraphNode, CUgraphNode, EdgeData)> + use<>> {
+        let mut count = 0;
+        // SAFETY: the graph is live, and null arrays ask only for the count.
+        unsafe {
+            self.cuda.library.graph_edges(graph, null_mut(), null_mut(), null_mut(), &mut count)
+        }?;
+        let mut from = vec![null_mut(); count];
+        let mut to = vec![null_mut(); count];
+        let mut data = vec![EdgeData::default(); count];
+        if count > 0 {
+            // SAFETY: as above, and each array holds `count` entries.
+            unsafe {
+                self.cuda.library.graph_edges(
+                    graph,
+                    from.as_mut_ptr(),
+                    to.as_mut_ptr(),
+                    data.as_mut_ptr(),
+                    &mut count,
+                )
+            }?;
+        }
+        Ok(from.into_iter().zip(to).zip(data).map(|((from, to), data)| (from, to, data)))
+    }
+
+    /// Gives the vertex that the edges to `node` lead to, and the one that the edges from it leave.
+    fn read_node(&mut self, node: CUgraphNode) -> DeviceResult<[Vertex; 2]> {
+        let step = match get!(cuGraphNodeGetType(node) as u32)? {
+            kind::KERNEL => return Ok([self.read_kernel(node)?; 2]),
+            kind::CHILD => {
+                let child = get!(cuGraphChildGraphNodeGetGraph(node) as CUgraph)?;
+                let bounds = [self.reading.add_hidden(), self.reading.add_hidden()];
+                return self.read_graph(child, Some(bounds)).map(|()| bounds);
+            }
+            kind::COPY => {
+                let CopyNode { from, to, extent } =
+                    get!(cuGraphMemcpyNodeGetParams(node) as CopyNode)?;
+                Step::Copy(Box::new(Copying { from: from.read()?, to: to.read()?, extent }))
+            }
+            kind::FILL => {
+                let fill = get!(cuGraphMemsetNodeGetParams(node) as sys::CUDA_MEMSET_NODE_PARAMS)?;
+                Step::Fill(Fill {
+                    address: fill.dst,
+                    value: fill.value,
+                    element_bytes: fill.elementSize,
+                    extent: [fill.width as u64, fill.height as u64],
+                    pitch: fill.pitch as u64,
+                })
+            }
+            kind::HOST => {
+                let [function, _argument] = get!(cuGraphHostNodeGetParams(node) as [u64; 2])?;
+                Step::HostCall(function)
+            }
+            kind::ALLOCATE => {
+                let answer =
+                    ask!(cuGraphMemAllocNodeGetParams(node) as sys::CUDA_MEM_ALLOC_NODE_PARAMS)?;
+                // SAFETY: the driver has filled it in, and this reads only integers.
+                let (start, bytes) =
+                    unsafe { ((*answer.as_ptr()).dptr, (*answer.as_ptr()).bytesize) };
+                Step::Allocation(start..start + bytes as u64)
+            }
+            kind::FREE => Step::Free(get!(cuGraphMemFreeNodeGetParams(node) as u64)?),
+            kind::EMPTY => Step::Plain("an empty node"),
+            kind::WAIT_EVENT => Step::Plain("a wait for an event"),
+            kind::RECORD_EVENT => Step::Plain("a record of an event"),
+            kind::SIGNAL_SEMAPHORE => Step::Plain("a signal to a semaphore"),
+            kind::WAIT_SEMAPHORE => Step::Plain("a wait for a semaphore"),
+            kind::MEMORY_OPERATIONS => Step::Unread("a batch of memory operations"),
+            kind::CONDITIONAL => Step::Unread("a conditional node"),
+            _ => Step::Unread("an unknown kind of node"),
+        };
+        Ok([self.reading.add_step(step); 2])
+    }
+
+    fn read_kernel(&mut self, node: CUgraphNode) -> DeviceResult<Vertex> {
         // SAFETY: null is valid for every field.
         let mut launch: KernelNode = unsafe { std::mem::zeroed() };
-        // SAFETY: the node is live, and `launch` outlives the call.
-        let code = self.cuda.library.kernel_node.map(|call| unsafe { call(node, &mut launch) });
-        code.map(|code| check("cuGraphKernelNodeGetParams", code)).transpose()?;
+        // SAFETY: the node is live, and `launch` outlives the call. An older driver writes only its start.
+        check("cuGraphKernelNodeGetParams", unsafe {
+            (self.cuda.library.kernel_node)(node, &mut launch)
+        })?;
 
         let is_kernel = launch.function.is_null();
         let handle = if is_kernel { launch.kernel } else { launch.function };
         if self.cuda.check_kernel.get().is_some_and(|kernel| kernel.0 == handle as u64) {
             // SAFETY: `launch_check` passes this as the one parameter, and the node has a copy.
-            self.contents.add_check(Check(unsafe {
-                (*launch.parameters).cast::<gp_check>().read_unaligned()
-            }));
-            return Ok(());
+            let check = unsafe { (*launch.parameters).cast::<gp_check>().read_unaligned() };
+            return Ok(self.reading.add_check(Check(check)));
         }
-        let Signature { name, layout } =
-            self.signatures.entry(handle).or_insert_with(|| self.cuda.signature(handle, is_kernel));
-        self.contents.nodes.push(Operation::Kernel(name.clone()));
-
+        let kernel = self.reading.kernel(handle as u64, || self.cuda.signature(handle, is_kernel));
+        let blueprint = &mut self.reading.blueprint;
+        let all = &mut blueprint.parameters;
+        let start = all.len();
         // SAFETY: the node owns these arrays and all that they point to.
-        match (layout, unsafe { packed_parameters(&launch) }) {
-            (Some(layout), Some(packed)) => {
-                for (index, place) in layout.iter().enumerate() {
-                    self.contents
-                        .add_parameter(Some(index), packed.get(place.clone()).unwrap_or_default());
-                }
+        let is_read = match (&blueprint.signatures[kernel].layout, unsafe { packed(&launch) }) {
+            (_, Some(packed)) => {
+                all.extend_from_slice(packed);
+                true
             }
-            (None, Some(packed)) => self.contents.add_parameter(None, packed),
             (Some(layout), None) if layout.is_empty() || !launch.parameters.is_null() => {
                 for (index, place) in layout.iter().enumerate() {
+                    all.resize(start + place.start, 0);
                     // SAFETY: there is a pointer for each parameter, to as many bytes as it has.
-                    let bytes = unsafe {
+                    all.extend_from_slice(unsafe {
                         std::slice::from_raw_parts(*launch.parameters.add(index), place.len())
-                    };
-                    self.contents.add_parameter(Some(index), bytes);
+                    });
                 }
+                true
             }
-            _ => self.contents.unread += 1,
-        }
-        Ok(())
+            _ => false,
+        };
+        let parameters = is_read.then_some(start..all.len());
+        let KernelNode { grid, block, shared_bytes, .. } = launch;
+        let launch = Launch { kernel, grid, block, shared_bytes, parameters };
+        Ok(self.reading.add_step(Step::Launch(launch)))
+    }
+}
+
+impl CopyNodeEnd {
+    fn read(&self) -> DeviceResult<CopyEnd> {
+        let is = |wanted: CUmemorytype| self.memory_type == wanted as u32;
+        let (base, residence) = if is(CUmemorytype::CU_MEMORYTYPE_ARRAY) {
+            (self.array, None)
+        } else if is(CUmemorytype::CU_MEMORYTYPE_DEVICE) {
+            (self.device, Some(Residence::Device))
+        } else {
+            let base = if is(CUmemorytype::CU_MEMORYTYPE_HOST) { self.host } else { self.device };
+            (base, Some(memory::residence(base)?))
+        };
+        Ok(CopyEnd { residence, base, origin: self.origin, strides: self.strides })
     }
 }
 
@@ -202,8 +278,10 @@ impl Reader<'_> {
 ///
 /// # Safety
 /// `extra` must be null, or a list of keys and values as `cuLaunchKernel` takes.
-unsafe fn packed_parameters(launch: &KernelNode) -> Option<&[u8]> {
-    let (mut entry, mut buffer, mut len) = (launch.extra, null(), 0);
+unsafe fn packed(launch: &KernelNode) -> Option<&[u8]> {
+    let mut entry = launch.extra;
+    let mut buffer = null::<c_void>();
+    let mut len = 0;
     // SAFETY: the list is read no further than its end, and it vouches for the buffer.
     unsafe {
         while !entry.is_null() && *entry as usize != END {
@@ -219,24 +297,32 @@ unsafe fn packed_parameters(launch: &KernelNode) -> Option<&[u8]> {
 }
 
 impl Cuda {
-    fn signature(&self, handle: CUfunction, is_kernel: bool) -> Signature {
-        let Some(calls) = &self.library.signatures else { return Signature::default() };
-        let (calls, mut name, mut layout) = (&calls[usize::from(is_kernel)], null(), Vec::new());
-        // SAFETY: the handle comes from a live node, the results outlive the calls, and the name is
-        // terminated. An index past the last parameter is an invalid value, and no worse.
-        unsafe {
-            if (calls.name)(&mut name, handle) != CUresult::CUDA_SUCCESS {
-                return Signature::default();
-            }
-            let (mut offset, mut len) = (0, 0);
-            let end = loop {
-                match (calls.parameter)(handle, layout.len(), &mut offset, &mut len) {
-                    CUresult::CUDA_SUCCESS => layout.push(offset..offset + len),
-                    end => break end,
-                }
-            };
-            let layout = (end == CUresult::CUDA_ERROR_INVALID_VALUE).then_some(layout);
-            Signature { name: CStr::from_ptr(name).to_string_lossy().into(), layout }
+    fn signature(&self, function: CUfunction, is_kernel: bool) -> Signature {
+        let handle = function as u64;
+        if let Some(ours) = self.copy_kernel_signature(handle) {
+            return ours;
         }
+        let mut signature = Signature { handle, name: "".into(), layout: None, role: Role::User };
+        let Some(calls) = &self.library.signatures else { return signature };
+        let calls = &calls[usize::from(is_kernel)];
+        let mut name = null();
+        // SAFETY: the handle comes from a live node, and `name` outlives the call.
+        if unsafe { (calls.name)(&mut name, function) } != CUresult::CUDA_SUCCESS {
+            return signature;
+        }
+        // SAFETY: the driver has given a terminated string.
+        signature.name = unsafe { CStr::from_ptr(name) }.to_string_lossy().into();
+        let mut layout = Vec::new();
+        let mut offset = 0;
+        let mut len = 0;
+        let end = loop {
+            // SAFETY: as above. An index past the last parameter is an invalid value, and no worse.
+            match unsafe { (calls.parameter)(function, layout.len(), &mut offset, &mut len) } {
+                CUresult::CUDA_SUCCESS => layout.push(offset..offset + len),
+                end => break end,
+            }
+        };
+        signature.layout = (end == CUresult::CUDA_ERROR_INVALID_VALUE).then_some(layout);
+        signature
     }
 }

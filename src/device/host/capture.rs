@@ -8,10 +8,10 @@ use ahash::AHashSet;
 use super::refuse;
 use super::work::Work;
 use crate::device::backend::{CaptureId, CaptureStatus, RawStream};
+use crate::device::blueprint::EdgeData;
 use crate::device::dependencies::{Dependencies, Known, Node, Nodes};
-use crate::device::{
-    CaptureMode, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, StreamKey,
-};
+use crate::device::reading::Reading;
+use crate::device::{CaptureMode, DeviceError, DeviceErrorKind as Kind, DeviceResult, StreamKey};
 use crate::sync::thread::{self, ThreadId};
 use crate::sync::{Mutex, per_thread, rank};
 
@@ -33,8 +33,15 @@ impl Graph {
         (76 << 10) + (3 << 10) * self.nodes.len() as u64
     }
 
-    pub(super) fn describe(&self, contents: &mut Contents, layouts: bool) {
-        self.nodes.iter().for_each(|(work, _)| work.describe(contents, layouts));
+    pub(super) fn describe(&self, reading: &mut Reading, layouts: bool) {
+        let mut vertices = Vec::with_capacity(self.nodes.len());
+        for (work, dependencies) in &self.nodes {
+            let vertex = work.describe(reading, layouts);
+            for node in dependencies {
+                reading.add_edge(vertices[node.0 as usize], vertex, EdgeData::default());
+            }
+            vertices.push(vertex);
+        }
     }
 
     /// The nodes in a random order that keeps to their dependencies.
@@ -88,6 +95,10 @@ pub(super) struct Captures {
 }
 
 impl Captures {
+    pub(super) fn any(&self) -> bool {
+        !self.open.is_empty()
+    }
+
     pub(super) fn status(&self, stream: StreamKey) -> CaptureStatus {
         match self.position(stream).map(|index| &self.open[index]) {
             Some(capture) if capture.invalidated => CaptureStatus::Invalidated,

@@ -49,24 +49,24 @@ impl<'a> HostControl<'a> {
 
     /// How many calls the device has answered, failed ones included.
     pub fn calls(&self) -> u64 {
-        self.0.0.lock().calls
+        self.0.state.lock().calls
     }
 
     /// Makes calls fail, counting the next call as 0: `3..4` fails one, `3..` all from then on, and
     /// `0..0` none.
     pub fn fail_calls(&self, calls: impl RangeBounds<u64>) {
-        let mut state = self.0.0.lock();
+        let mut state = self.0.state.lock();
         state.failing = (state.calls, (calls.start_bound().cloned(), calls.end_bound().cloned()));
     }
 
     /// How much memory is mapped or in segments.
     pub fn mapped_bytes(&self) -> u64 {
-        self.0.0.lock().memory.used
+        self.0.state.lock().memory.used
     }
 
     /// Whether every address in `span` is backed by memory.
     pub fn is_mapped(&self, span: Range<u64>) -> bool {
-        self.0.0.lock().memory.is_mapped(&span)
+        self.0.state.lock().memory.is_mapped(&span)
     }
 }
 

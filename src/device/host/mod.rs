@@ -18,10 +18,12 @@ use ahash::AHashMap;
 use super::backend::*;
 use super::dependencies::{Dependencies, Known};
 use super::guards::LogWords;
+use super::reading::Reading;
 use super::{
-    CaptureMode, Check, Contents, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel,
-    Residence, StreamKey,
+    CaptureMode, Check, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel, Residence,
+    StreamKey,
 };
+use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Mutex, MutexGuard, rank};
 use capture::{Captured, Captures, Graph};
 pub use control::{HostControl, HostOptions};
@@ -30,7 +32,11 @@ use memory::Memory;
 use queues::{Point, Queues};
 use work::Work;
 
-pub(super) struct Host(Mutex<rank::HostDevice, State>);
+pub(super) struct Host {
+    state: Mutex<rank::HostDevice, State>,
+    /// Whether any capture is open. It changes only while `state` is locked.
+    is_capturing: AtomicBool,
+}
 
 struct State {
     memory: Memory,
@@ -40,6 +46,7 @@ struct State {
     kernels: Vec<(Arc<str>, HostKernel)>,
     layouts: bool,
     logs: Vec<Arc<LogWords>>,
+    templates: AHashMap<RawTemplate, Arc<Graph>>,
     graphs: AHashMap<RawExecutable, Arc<Graph>>,
     last_handle: u64,
     calls: u64,
@@ -70,6 +77,7 @@ impl Host {
             kernels: Vec::new(),
             layouts: options.layouts,
             logs: Vec::new(),
+            templates: AHashMap::new(),
             graphs: AHashMap::new(),
             last_handle: RawStream::PER_THREAD.0,
             calls: 0,
@@ -85,12 +93,12 @@ impl Host {
             // Poison commits pages, and a host has far fewer than the device claims to.
             poison_reach: 1 << 20,
         };
-        (Self(Mutex::new(state)), properties)
+        (Self { state: Mutex::new(state), is_capturing: AtomicBool::new(false) }, properties)
     }
 
     /// Counts a call, and fails it if a test has asked for that.
     fn call(&self, call: &'static str) -> DeviceResult<MutexGuard<'_, rank::HostDevice, State>> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let (first, failing) = state.failing;
         state.calls += 1;
         if failing.contains(&(state.calls - 1 - first)) {
@@ -125,6 +133,14 @@ impl Host {
             state.queues.push(stream, work);
         }
         Ok(())
+    }
+
+    /// Ends a capture, which no injected fault prevents.
+    fn take_graph(&self, stream: RawStream) -> DeviceResult<Graph> {
+        let mut state = self.state.lock();
+        let graph = state.captures.end(StreamKey::of(stream));
+        self.is_capturing.store(state.captures.any(), Ordering::Release);
+        graph
     }
 
     /// A call that returns once `stream` is idle.
@@ -263,11 +279,12 @@ impl Backend for Host {
         &self,
         stream: RawStream,
         kernel: RawKernel,
-        _: u32,
+        threads: u32,
         words: &[u64],
     ) -> DeviceResult<()> {
-        let (name, body) = self.0.lock().kernels[kernel.0 as usize].clone();
-        self.submit("launch_kernel", stream, Work::Kernel { name, body, words: words.into() }, &[])
+        let (name, body) = self.state.lock().kernels[kernel.0 as usize].clone();
+        let work = Work::Kernel { kernel, name, body, threads, words: words.into() };
+        self.submit("launch_kernel", stream, work, &[])
     }
 
     fn create_log(&self) -> DeviceResult<u64> {
@@ -326,33 +343,54 @@ impl Backend for Host {
     }
 
     fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()> {
-        self.call("begin_capture")?.captures.begin(StreamKey::of(stream), mode)
+        self.call("begin_capture").and_then(|mut state| {
+            state.captures.begin(StreamKey::of(stream), mode)?;
+            self.is_capturing.store(true, Ordering::Release);
+            Ok(())
+        })
     }
 
-    fn end_capture(
-        &self,
-        stream: RawStream,
-        contents: Option<&mut Contents>,
-    ) -> DeviceResult<(RawExecutable, usize)> {
-        let graph = self.0.lock().captures.end(StreamKey::of(stream))?;
-        let mut state = self.call("instantiate")?;
-        contents.into_iter().for_each(|contents| graph.describe(contents, state.layouts));
+    fn end_capture(&self, stream: RawStream) -> DeviceResult<RawTemplate> {
+        let graph = self.take_graph(stream)?;
+        let mut state = self.call("end_capture")?;
+        let handle = RawTemplate(state.new_handle());
+        state.templates.insert(handle, Arc::new(graph));
+        Ok(handle)
+    }
+
+    fn read_template(&self, template: RawTemplate, reading: &mut Reading) -> DeviceResult<()> {
+        let state = self.call("read_template")?;
+        state.templates[&template].describe(reading, state.layouts);
+        Ok(())
+    }
+
+    fn instantiate(&self, template: RawTemplate) -> DeviceResult<(RawExecutable, usize)> {
+        let mut state = self.unsafe_call("instantiate")?;
+        let graph = state.templates[&template].clone();
         let handle = RawExecutable(state.new_handle());
         let nodes = graph.nodes.len();
-        state.graphs.insert(handle, Arc::new(graph));
+        state.graphs.insert(handle, graph);
         Ok((handle, nodes))
     }
 
-    fn read_capture(&self, stream: RawStream, contents: &mut Contents) -> DeviceResult<()> {
+    fn destroy_template(&self, template: RawTemplate) {
+        // This is dropped with no lock held.
+        let _graph = self.state.lock().templates.remove(&template);
+    }
+
+    fn read_capture(&self, stream: RawStream, reading: &mut Reading) -> DeviceResult<()> {
         let state = &mut *self.call("read_capture")?;
-        state
-            .captures
-            .graph(StreamKey::of(stream))
-            .map(|graph| graph.describe(contents, state.layouts))
+        state.captures.graph(StreamKey::of(stream))?.describe(reading, state.layouts);
+        Ok(())
     }
 
     fn abort_capture(&self, stream: RawStream) {
-        _ = self.0.lock().captures.end(StreamKey::of(stream));
+        _ = self.take_graph(stream);
+    }
+
+    fn runs_cheaply(&self, stream: RawStream) -> DeviceResult<bool> {
+        Ok(!self.is_capturing.load(Ordering::Acquire)
+            || self.state.lock().captures.status(StreamKey::of(stream)) == CaptureStatus::None)
     }
 
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus> {

@@ -39,7 +39,7 @@ fn unsafe_calls_invalidate_the_captures_that_forbid_them() {
         } else {
             std::thread::scope(|scope| scope.spawn(call).join().unwrap())
         };
-        assert_eq!((allowed, host.end_capture(stream, None).is_ok()), (survives, survives));
+        assert_eq!((allowed, host.end_capture(stream).is_ok()), (survives, survives));
     }
 }
 
@@ -55,7 +55,7 @@ fn events_cannot_cross_into_or_out_of_a_capture() {
             false => kind(host.wait_event(stream, event)),
         };
         assert_eq!(refused, Kind::CaptureViolation);
-        assert_eq!(kind(host.end_capture(stream, None)), Kind::CaptureInvalidated);
+        assert_eq!(kind(host.end_capture(stream)), Kind::CaptureInvalidated);
     }
 }
 
@@ -65,7 +65,7 @@ fn the_legacy_stream_breaks_a_capture_of_a_blocking_stream() {
     host.begin_capture(RawStream::PER_THREAD, CaptureMode::Relaxed).unwrap();
     assert_eq!(host.capture_status(RawStream::LEGACY), Ok(CaptureStatus::Implicit));
     assert_eq!(kind(host.fill(RawStream::LEGACY, byte, 0)), Kind::CaptureViolation);
-    assert_eq!(kind(host.end_capture(RawStream::PER_THREAD, None)), Kind::CaptureInvalidated);
+    assert_eq!(kind(host.end_capture(RawStream::PER_THREAD)), Kind::CaptureInvalidated);
 }
 
 #[test]

@@ -7,7 +7,12 @@ use std::sync::Arc;
 use super::capture::Graph;
 use super::memory::{HostMemory, Memory};
 use super::refuse;
-use crate::device::{Check, Contents, DeviceErrorKind, DeviceResult, HostKernel, Operation};
+use crate::device::backend::RawKernel;
+use crate::device::blueprint::{CopyEnd, Copying, Fill, Launch, Role, Signature, Step};
+use crate::device::reading::{Reading, Vertex};
+use crate::device::{
+    Check, DeviceErrorKind, DeviceResult, HostKernel, Residence, THREADS_PER_BLOCK,
+};
 
 #[derive(Clone)]
 pub(super) enum Work {
@@ -25,8 +30,10 @@ pub(super) enum Work {
         from: u64,
     },
     Kernel {
+        kernel: RawKernel,
         name: Arc<str>,
         body: HostKernel,
+        threads: u32,
         words: Arc<[u64]>,
     },
     Check(Check),
@@ -69,31 +76,50 @@ impl Work {
     }
 
     /// Adds this as a node, as a driver would that has `layouts` for kernels or not.
-    pub(super) fn describe(&self, contents: &mut Contents, layouts: bool) {
-        match self {
-            Self::Fill { to, .. } => {
-                contents.nodes.push(Operation::Fill);
-                contents.add_operand(to.start);
-            }
-            Self::Copy { to, from } => {
-                contents.nodes.push(Operation::Copy);
-                contents.add_operand(*from);
-                contents.add_operand(to.start);
-            }
-            Self::CopyFromHost { to, from } => {
-                contents.nodes.push(Operation::Copy);
-                contents.add_host_copy(*from..from + len(to) as u64, false);
-                contents.add_operand(to.start);
-            }
-            Self::Kernel { name, words, .. } => {
-                contents.nodes.push(Operation::Kernel(name.clone()));
-                contents.unread += usize::from(!layouts);
-                for (index, word) in words.iter().enumerate().filter(|_| layouts) {
-                    contents.add_parameter(Some(index), &word.to_ne_bytes());
+    pub(super) fn describe(&self, reading: &mut Reading, layouts: bool) -> Vertex {
+        let copy = |residence, from, to: &Range<u64>| {
+            Step::Copy(Box::new(Copying {
+                from: CopyEnd::linear(residence, from),
+                to: CopyEnd::linear(Residence::Device, to.start),
+                extent: [to.end - to.start, 1, 1],
+            }))
+        };
+        let step = match self {
+            Self::Fill { to, byte } => Step::Fill(Fill {
+                address: to.start,
+                value: u32::from(*byte),
+                element_bytes: 1,
+                extent: [to.end - to.start, 1],
+                pitch: 0,
+            }),
+            Self::Copy { to, from } => copy(Residence::Device, *from, to),
+            Self::CopyFromHost { to, from } => copy(Residence::Unknown, *from, to),
+            Self::Kernel { kernel, name, threads, words, .. } => {
+                let signature = || Signature {
+                    handle: kernel.0,
+                    name: name.clone(),
+                    layout: Some((0..words.len()).map(|index| 8 * index..8 * index + 8).collect()),
+                    role: Role::User,
+                };
+                // Unlike a GPU's kernel, one here can be given a different number of words each time.
+                let key = kernel.0 | (words.len() as u64) << 32;
+                let kernel = reading.kernel(key, signature);
+                let all = &mut reading.blueprint.parameters;
+                let start = all.len();
+                if layouts {
+                    all.extend_from_slice(bytemuck::cast_slice(words));
                 }
+                Step::Launch(Launch {
+                    kernel,
+                    grid: [threads.div_ceil(THREADS_PER_BLOCK), 1, 1],
+                    block: [THREADS_PER_BLOCK, 1, 1],
+                    shared_bytes: 0,
+                    parameters: layouts.then_some(start..all.len()),
+                })
             }
-            Self::Check(check) => contents.add_check(*check),
-            Self::Retire { .. } => {}
-        }
+            Self::Check(check) => return reading.add_check(*check),
+            Self::Retire { .. } => return reading.add_hidden(),
+        };
+        reading.add_step(step)
     }
 }
