@@ -4,17 +4,37 @@ use ahash::AHashSet;
 use smallvec::SmallVec;
 
 use super::DeviceResult;
+use super::blueprint::EdgeData;
 
 /// A node of a graph under capture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Node(pub(super) u64);
 
-pub(crate) type Nodes = SmallVec<[Node; 2]>;
+/// A node that later work comes after, and how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dependency {
+    pub node: Node,
+    pub(super) data: EdgeData,
+}
+
+impl Dependency {
+    /// An ordinary dependency, which waits for `node` to finish.
+    pub(super) fn on(node: Node) -> Self {
+        Self { node, data: EdgeData::default() }
+    }
+
+    /// Launch-completion and programmatic edges let the later work begin while the node still runs.
+    pub(crate) fn waits_for_end(&self) -> bool {
+        self.data == EdgeData::default()
+    }
+}
+
+pub(crate) type Nodes = SmallVec<[Dependency; 2]>;
 
 /// Whether the caller has been told about a node before.
 pub(crate) type Known<'a> = &'a dyn Fn(Node) -> bool;
 
-/// The nodes of a capture that must finish before the next work on one of its streams.
+/// The nodes of a capture that come before the next work on one of its streams.
 pub(crate) struct Dependencies {
     /// The nodes that the stream's next node would depend on.
     pub frontier: Nodes,
@@ -32,14 +52,14 @@ impl Dependencies {
         let mut new_nodes = Vec::new();
         let mut seen = AHashSet::new();
         // Depth first with no recursion: a graph can be one chain of a million nodes.
-        let mut stack: Vec<_> = frontier.iter().map(|&node| (node, None)).collect();
+        let mut stack: Vec<_> = frontier.iter().map(|edge| (edge.node, None)).collect();
         while let Some((node, dependencies)) = stack.pop() {
             if let Some(dependencies) = dependencies {
                 new_nodes.push((node, dependencies));
             } else if !known(node) && seen.insert(node) {
                 let dependencies = dependencies_of(node)?;
                 stack.push((node, Some(dependencies.clone())));
-                stack.extend(dependencies.into_iter().map(|node| (node, None)));
+                stack.extend(dependencies.into_iter().map(|edge| (edge.node, None)));
             }
         }
         Ok(Self { frontier, new_nodes })

@@ -33,7 +33,7 @@ pub(crate) use blueprint::Blueprint;
 pub use capture::{CaptureMode, RawGraph};
 pub(crate) use capture::{CapturedGraph, OwnCapture};
 pub(crate) use contents::{Contents, Operation, Residence, Watch, Word};
-pub(crate) use dependencies::{Node, Nodes};
+pub(crate) use dependencies::{Dependency, Node, Nodes};
 pub(crate) use difference::{Difference, HostBytes};
 pub(crate) use error::DeviceResult;
 pub use error::{DeviceError, DeviceErrorKind};

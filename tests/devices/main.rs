@@ -50,9 +50,11 @@ mod limits;
 mod loans;
 mod model;
 mod outputs;
+mod partial_edges;
 mod plan_model;
 mod plans;
 mod profiles;
+mod raw_driver;
 mod rig;
 mod scopes;
 mod sharing;
@@ -106,6 +108,7 @@ const ON_BOTH: &[&[Test]] = &[
     loans::TESTS,
     model::TESTS,
     outputs::TESTS,
+    partial_edges::TESTS,
     profiles::TESTS,
     plan_model::TESTS,
     plans::TESTS,

@@ -10,7 +10,7 @@ use super::Cuda;
 use super::library::{EdgeCalls, check};
 use crate::device::backend::*;
 use crate::device::blueprint::EdgeData;
-use crate::device::dependencies::{Dependencies, Known, Node, Nodes};
+use crate::device::dependencies::{Dependencies, Dependency, Known, Node, Nodes};
 use crate::device::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult};
 
 /// A private stream through which another stream's dependencies are read.
@@ -67,11 +67,13 @@ impl Cuda {
         self.wait_event(probe.stream, probe.event)?;
 
         let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let (mut nodes, mut edges, mut count) = (null(), null(), 0);
+        let mut nodes = null::<sys::CUgraphNode>();
+        let mut edges = null::<EdgeData>();
+        let mut count = 0;
         let replace =
             sys::CUstreamUpdateCaptureDependencies_flags::CU_STREAM_SET_CAPTURE_DEPENDENCIES;
         let probe = probe.stream.cuda();
-        // SAFETY: the results outlive the call, which leaves `count` nodes at `nodes` until the next
+        // SAFETY: the results outlive the call, which leaves `count` entries in each array until the next
         // call on the probe. Only the holder of `probes` makes such calls.
         let frontier = unsafe {
             let (id, graph) = (null_mut(), null_mut());
@@ -84,8 +86,12 @@ impl Cuda {
                 &mut edges,
                 &mut count,
             );
-            let frontier = check("cuStreamGetCaptureInfo", code)
-                .map(|()| (0..count).map(|i| Node(*nodes.add(i) as u64)).collect());
+            let entry = |index| Dependency {
+                node: Node(*nodes.add(index) as u64),
+                data: if edges.is_null() { EdgeData::default() } else { *edges.add(index) },
+            };
+            let frontier =
+                check("cuStreamGetCaptureInfo", code).map(|()| (0..count).map(entry).collect());
             let code = (calls.update_dependencies)(probe, null_mut(), null(), 0, replace as u32);
             check("cuStreamUpdateCaptureDependencies", code).and(frontier)?
         };
@@ -121,7 +127,8 @@ impl Cuda {
                 unsafe { call(node.0 as _, nodes.as_mut_ptr(), edges.as_mut_ptr(), &mut count) };
             check("cuGraphNodeGetDependencies", code)?;
         }
-        Ok(nodes.into_iter().take(count).map(|node| Node(node as u64)).collect())
+        let entries = nodes.into_iter().zip(edges).take(count);
+        Ok(entries.map(|(node, data)| Dependency { node: Node(node as u64), data }).collect())
     }
 
     fn edge_calls(&self) -> DeviceResult<&EdgeCalls> {
@@ -131,12 +138,23 @@ impl Cuda {
     }
 }
 
+/// `CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY`. Without it, every kernel has the priority of the stream
+/// that the graph is launched on, and not of the one that it was captured on.
+const USE_NODE_PRIORITY: u64 = 8;
+
+/// The first driver that knows that flag.
+const NODE_PRIORITY_VERSION: i32 = 11_070;
+
 pub(super) fn instantiate(graph: CUgraph) -> DeviceResult<(RawExecutable, usize)> {
-    let (mut executable, mut nodes) = (null_mut(), 0);
+    let mut executable = null_mut();
+    let mut nodes = 0;
+    let mut version = 0;
     // SAFETY: the graph is live, the results outlive the calls, and a null array asks for a count.
     unsafe {
         driver!(cuGraphGetNodes(graph, null_mut(), &mut nodes))?;
-        driver!(cuGraphInstantiateWithFlags(&mut executable, graph, 0))?;
+        driver!(cuDriverGetVersion(&mut version))?;
+        let flags = if version >= NODE_PRIORITY_VERSION { USE_NODE_PRIORITY } else { 0 };
+        driver!(cuGraphInstantiateWithFlags(&mut executable, graph, flags))?;
     }
     Ok((RawExecutable(executable as u64), nodes))
 }

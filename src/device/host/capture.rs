@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use ahash::AHashSet;
 
@@ -9,11 +10,14 @@ use super::refuse;
 use super::work::Work;
 use crate::device::backend::{CaptureId, CaptureStatus, RawStream};
 use crate::device::blueprint::EdgeData;
-use crate::device::dependencies::{Dependencies, Known, Node, Nodes};
+use crate::device::dependencies::{Dependencies, Dependency, Known, Node, Nodes};
 use crate::device::reading::Reading;
 use crate::device::{CaptureMode, DeviceError, DeviceErrorKind as Kind, DeviceResult, StreamKey};
 use crate::sync::thread::{self, ThreadId};
 use crate::sync::{Mutex, per_thread, rank};
+
+/// An edge from the port `CU_GRAPH_KERNEL_NODE_PORT_LAUNCH_ORDER`.
+const LAUNCH_COMPLETION: EdgeData = EdgeData([2, 0, 0, 0, 0, 0, 0, 0]);
 
 per_thread! {
     /// Whose captures forbid this thread to make unsafe calls.
@@ -37,8 +41,8 @@ impl Graph {
         let mut vertices = Vec::with_capacity(self.nodes.len());
         for (work, dependencies) in &self.nodes {
             let vertex = work.describe(reading, layouts);
-            for node in dependencies {
-                reading.add_edge(vertices[node.0 as usize], vertex, EdgeData::default());
+            for Dependency { node, data } in dependencies {
+                reading.add_edge(vertices[node.0 as usize], vertex, *data);
             }
             vertices.push(vertex);
         }
@@ -46,13 +50,19 @@ impl Graph {
 
     /// The nodes in a random order that keeps to their dependencies.
     pub(super) fn schedule(&self, rng: &mut fastrand::Rng) -> Vec<Work> {
-        let mut times: Vec<(u64, usize)> = Vec::with_capacity(self.nodes.len());
-        for (index, (_, dependencies)) in self.nodes.iter().enumerate() {
-            let ready = dependencies.iter().map(|node| times[node.0 as usize].0).max();
-            times.push((ready.unwrap_or(0) + (1 << rng.u32(..16)), index));
+        // When each node starts and ends. Its work is done all at once, at the end.
+        let mut times: Vec<Range<u64>> = Vec::with_capacity(self.nodes.len());
+        for (_, dependencies) in &self.nodes {
+            let allowed = dependencies.iter().map(|edge| {
+                let time = &times[edge.node.0 as usize];
+                if edge.waits_for_end() { time.end } else { time.start }
+            });
+            let start = allowed.max().unwrap_or(0);
+            times.push(start..start + (1 << rng.u32(..16)));
         }
-        times.sort_unstable();
-        times.into_iter().map(|(_, index)| self.nodes[index].0.clone()).collect()
+        let mut order: Vec<_> = (0..times.len()).collect();
+        order.sort_by_key(|&index| times[index].end);
+        order.into_iter().map(|index| self.nodes[index].0.clone()).collect()
     }
 }
 
@@ -141,7 +151,8 @@ impl Captures {
         if capture.invalidated {
             return invalidated(call);
         }
-        let ends = capture.frontiers[&stream].iter().chain(&capture.excused).copied().collect();
+        let excused = capture.excused.iter().copied().map(Dependency::on);
+        let ends = capture.frontiers[&stream].iter().copied().chain(excused).collect();
         if capture.history(ends, &|_| false)?.new_nodes.len() < capture.graph.nodes.len() {
             return Err(DeviceError::unjoined());
         }
@@ -157,7 +168,8 @@ impl Captures {
     ) -> DeviceResult<Option<Work>> {
         let Some(capture) = self.of(call, stream)? else { return Ok(Some(work)) };
         let node = Node(capture.graph.nodes.len() as u64);
-        let dependencies = capture.frontiers.insert(stream, Nodes::from_elem(node, 1));
+        let dependencies =
+            capture.frontiers.insert(stream, Nodes::from_elem(Dependency::on(node), 1));
         capture.graph.nodes.push((work, dependencies.unwrap_or_default()));
         Ok(None)
     }
@@ -190,6 +202,18 @@ impl Captures {
         Ok(())
     }
 
+    /// Makes `stream` wait only until the latest nodes of `other`, which is capturing, have started.
+    pub(super) fn join_at_start(
+        &mut self,
+        stream: StreamKey,
+        other: StreamKey,
+    ) -> DeviceResult<()> {
+        let capture = self.active("wait_for_start", other)?;
+        let mut event = Captured { id: capture.id, frontier: capture.frontiers[&other].clone() };
+        event.frontier.iter_mut().for_each(|edge| edge.data = LAUNCH_COMPLETION);
+        self.join(stream, &event)
+    }
+
     pub(super) fn history(
         &mut self,
         stream: StreamKey,
@@ -197,7 +221,7 @@ impl Captures {
     ) -> DeviceResult<Dependencies> {
         let capture = self.active("capture_history", stream)?;
         let frontier = capture.frontiers[&stream].clone();
-        capture.excused.extend(frontier.iter().copied());
+        capture.excused.extend(frontier.iter().map(|edge| edge.node));
         capture.history(frontier, known)
     }
 

@@ -4,6 +4,8 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 
 use super::Host;
+use crate::device::Stream;
+use crate::{Error, Result};
 
 /// How to build a host device.
 #[derive(Clone, Copy, Debug)]
@@ -57,6 +59,16 @@ impl<'a> HostControl<'a> {
     pub fn fail_calls(&self, calls: impl RangeBounds<u64>) {
         let mut state = self.0.state.lock();
         state.failing = (state.calls, (calls.start_bound().cloned(), calls.end_bound().cloned()));
+    }
+
+    /// Like [`Stream::wait_for`] in a capture, but `stream` waits only until the latest work on `other` has
+    /// started. On a GPU, a launch-completion event or a programmatic event does that.
+    pub fn wait_for_start(&self, stream: &Stream, other: &Stream) -> Result<()> {
+        stream.device().check_stream(other)?;
+        if !stream.device().host_control().is_some_and(|control| std::ptr::eq(control.0, self.0)) {
+            return Err(Error::ForeignDevice);
+        }
+        Ok(self.0.call("wait_for_start")?.captures.join_at_start(stream.key(), other.key())?)
     }
 
     /// How much memory is mapped or in segments.

@@ -33,7 +33,7 @@ struct Release {
 impl Release {
     fn precedes(&self, branch: usize, now: &Clock) -> bool {
         self.users[..] == [branch]
-            || (self.unread.iter().all(|&user| user == branch) && now.includes(&self.clock))
+            || (self.unread.iter().all(|&user| user == branch) && now.has_finished(&self.clock))
     }
 }
 
