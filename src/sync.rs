@@ -5,6 +5,7 @@
 //! for ones that the shuttle model checker schedules, which is how `tests/races` runs the library's
 //! own source.
 
+mod forked;
 mod locks;
 pub(crate) mod rank;
 #[cfg(graphpool_shuttle)]
@@ -13,6 +14,7 @@ pub(crate) mod scheduled;
 #[cfg(not(graphpool_shuttle))]
 pub(crate) use std::{sync::atomic, thread, thread_local as per_thread};
 
+pub(crate) use forked::{is_forked_child, note_forked_child};
 pub(crate) use locks::{MappedMutexGuard, Mutex, MutexGuard, ReadGuard, RwLock};
 #[cfg(not(graphpool_shuttle))]
 use parking_lot as unranked;

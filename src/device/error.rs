@@ -33,6 +33,8 @@ pub enum DeviceErrorKind {
     CaptureUnjoined,
     /// The driver or the device lacks the feature.
     Unsupported,
+    /// The process was forked from one that had opened a device, and so cannot use any.
+    Forked,
     /// Any other cause.
     Other,
 }
@@ -45,6 +47,9 @@ impl DeviceErrorKind {
             }
             Self::CaptureUnjoined => {
                 "\nhelp: make the capture's stream wait for every stream forked from it"
+            }
+            Self::Forked => {
+                "\nhelp: fork before opening a device, or start the child as a new program"
             }
             _ => "",
         }

@@ -14,6 +14,7 @@ mod dependencies;
 mod difference;
 mod error;
 mod fence;
+mod fork;
 mod garbage;
 mod guards;
 mod host;
@@ -33,11 +34,14 @@ pub(crate) use blueprint::Blueprint;
 pub use capture::{CaptureMode, RawGraph};
 pub(crate) use capture::{CapturedGraph, OwnCapture};
 pub(crate) use contents::{Contents, Operation, Residence, Watch, Word};
+#[cfg(feature = "hook")]
+pub(crate) use cuda::{context_of_stream, current_context, ordinal_of_context};
 pub(crate) use dependencies::{Dependency, Node, Nodes};
 pub(crate) use difference::{Difference, HostBytes};
 pub(crate) use error::DeviceResult;
 pub use error::{DeviceError, DeviceErrorKind};
 pub(crate) use fence::{BoundStream, Fence, Patience};
+pub(crate) use fork::refuse_child;
 use garbage::Garbage;
 pub(crate) use guards::{Check, Fault, FaultKind, FaultLog, Poison, Stage};
 pub use host::{HostControl, HostMemory, HostOptions};
@@ -53,6 +57,9 @@ use crate::sync::{Mutex, RwLock, rank};
 const THREADS_PER_BLOCK: u32 = 256;
 
 /// A GPU's primary context, or a host device that behaves like one. Clones are the same device.
+///
+/// A process that is forked after any device has been opened can drop what it has inherited, but its calls
+/// fail with [`DeviceErrorKind::Forked`], and its statistics and reports are empty.
 #[derive(Clone)]
 pub struct Device(Arc<Shared>);
 
@@ -99,6 +106,8 @@ impl Device {
 
     fn open_cuda(ordinal: usize) -> DeviceResult<Self> {
         static GPUS: Mutex<rank::Leaf, BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+        fork::watch();
+        fork::refuse_child("opening a device")?;
         let mut gpus = GPUS.lock();
         if let Some(device) = gpus.get(&ordinal) {
             return Ok(device.clone());
@@ -109,6 +118,7 @@ impl Device {
 
     /// A new host device, separate from all others.
     pub fn host(options: HostOptions) -> Self {
+        fork::watch();
         let (backend, properties) = host::Host::new(options);
         Self::new(backend, properties)
     }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
 use super::rank::{Held, Rank};
-use super::unranked;
+use super::{is_forked_child, unranked};
 
 pub(crate) struct Mutex<R, T>(unranked::Mutex<T>, PhantomData<R>);
 
@@ -27,9 +27,38 @@ impl<R: Rank, T> Mutex<R, T> {
     }
 
     #[inline(always)]
-    pub(crate) fn lock(&self) -> MutexGuard<'_, R, T> {
+    pub(crate) fn lock(&self) -> MutexGuard<'_, R, T>
+    where
+        T: Default,
+    {
+        self.lock_unless_forked().unwrap_or_else(Self::lock_empty)
+    }
+
+    /// Gives `None` in a [forked child](is_forked_child), where [`lock`](Self::lock) gives an empty value.
+    #[inline(always)]
+    pub(crate) fn lock_unless_forked(&self) -> Option<MutexGuard<'_, R, T>> {
+        if is_forked_child() {
+            std::hint::cold_path();
+            return None;
+        }
         let held = Held::new();
-        Guard { unranked: self.0.lock(), held }
+        Some(Guard { unranked: self.0.lock(), held })
+    }
+
+    /// A guard on `value`, which nothing else can reach and which is never dropped. It is for a forked child.
+    pub(crate) fn stand_in<'a>(value: T) -> MutexGuard<'a, R, T> {
+        Guard {
+            held: Held::new(),
+            unranked: Box::leak(Box::new(unranked::Mutex::new(value))).lock(),
+        }
+    }
+
+    #[cold]
+    fn lock_empty<'a>() -> MutexGuard<'a, R, T>
+    where
+        T: Default,
+    {
+        Self::stand_in(T::default())
     }
 
     pub(crate) fn get_mut(&mut self) -> &mut T {
@@ -41,16 +70,28 @@ impl<R: Rank, T> RwLock<R, T> {
     pub(crate) const fn new(value: T) -> Self {
         Self(unranked::RwLock::new(value), PhantomData)
     }
+}
 
+impl<R: Rank, T: Default> RwLock<R, T> {
     #[inline]
     pub(crate) fn read(&self) -> ReadGuard<'_, R, T> {
         let held = Held::new();
-        Guard { unranked: self.0.read(), held }
+        Guard { unranked: self.usable().read(), held }
     }
 
     pub(crate) fn write(&self) -> WriteGuard<'_, R, T> {
         let held = Held::new();
-        Guard { unranked: self.0.write(), held }
+        Guard { unranked: self.usable().write(), held }
+    }
+
+    /// The lock itself, or in a [forked child](is_forked_child) a new one with an empty value.
+    #[inline]
+    fn usable(&self) -> &unranked::RwLock<T> {
+        if is_forked_child() {
+            std::hint::cold_path();
+            return Box::leak(Box::new(unranked::RwLock::new(T::default())));
+        }
+        &self.0
     }
 }
 

@@ -39,6 +39,7 @@ mod checkpoints;
 mod cudarc_streams;
 mod exit;
 mod foreign_nodes;
+mod forks;
 mod guards;
 mod history;
 mod history_model;
@@ -49,6 +50,7 @@ mod lifetimes;
 mod limits;
 mod loans;
 mod model;
+mod no_compiler;
 mod outputs;
 mod partial_edges;
 mod plan_model;
@@ -97,6 +99,7 @@ const ON_BOTH: &[&[Test]] = &[
     capture::TESTS,
     checkpoints::TESTS,
     exit::TESTS,
+    forks::TESTS,
     guards::TESTS,
     interruptions::TESTS,
     leak_scopes::TESTS,
@@ -123,11 +126,17 @@ const ON_BOTH: &[&[Test]] = &[
     warm_ups::TESTS,
 ];
 
+const ON_GPU: &[&[Test]] =
+    &[cudarc_streams::TESTS, foreign_nodes::TESTS, no_compiler::TESTS, typed::TESTS];
+
 fn main() {
     if let [_, first, device, ending] = &std::env::args().collect::<Vec<_>>()[..]
         && first == exit::CHILD
     {
         return exit::child(device, ending).unwrap();
+    }
+    if std::env::args().nth(1).is_some_and(|first| first == no_compiler::CHILD) {
+        return no_compiler::child().unwrap();
     }
     let no_gpu = matches!(Device::cuda(0), Err(Error::Device(error)) if error.kind() == DeviceErrorKind::NoGpu);
     let mut trials = Vec::new();
@@ -137,9 +146,7 @@ fn main() {
             Ok(())
         }));
     }
-    for test in
-        [&ON_BOTH.concat(), cudarc_streams::TESTS, foreign_nodes::TESTS, typed::TESTS].concat()
-    {
+    for test in [ON_BOTH, ON_GPU].concat().concat() {
         let trial = Trial::ignorable_test(test.name_on("cuda"), move || {
             // The flag below would not do for this, because `--include-ignored` overrides it.
             if let Some(reason) = test.host_only {

@@ -3,15 +3,25 @@
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
-use cudarc::driver::sys::{self, CUgraph, CUresult, CUstreamCaptureMode, CUstreamCaptureStatus};
+use cudarc::driver::sys::{self, CUgraph};
 use smallvec::{SmallVec, smallvec};
 
-use super::Cuda;
-use super::library::{EdgeCalls, check};
+use super::code::Code;
+use super::{Cuda, calls};
 use crate::device::backend::*;
 use crate::device::blueprint::EdgeData;
 use crate::device::dependencies::{Dependencies, Dependency, Known, Node, Nodes};
 use crate::device::{CaptureMode, DeviceError, DeviceErrorKind, DeviceResult};
+
+/// The values of `CUstreamCaptureStatus`.
+pub(super) const NOT_CAPTURING: u32 = 0;
+const ACTIVE: u32 = 1;
+const INVALIDATED: u32 = 2;
+
+/// The values of `CUstreamCaptureMode`.
+const GLOBAL: u32 = 0;
+const THREAD_LOCAL: u32 = 1;
+const RELAXED: u32 = 2;
 
 /// A private stream through which another stream's dependencies are read.
 ///
@@ -27,22 +37,32 @@ pub(super) struct Probe {
 
 impl Cuda {
     pub(super) fn capture_info(&self, stream: RawStream) -> DeviceResult<(CaptureStatus, CUgraph)> {
-        use CUstreamCaptureStatus::*;
-        let (mut status, mut id, mut graph) = (CU_STREAM_CAPTURE_STATUS_NONE, 0, null_mut());
-        let (call, _steady) = (self.library.capture_info, self.turning.read());
+        let call = "cuStreamGetCaptureInfo";
+        let mut status = NOT_CAPTURING;
+        let mut id = 0;
+        let mut graph = null_mut();
+        let _steady = self.turning.read();
         // SAFETY: the handle is live, the results outlive the call, and the last two are optional.
         let code = unsafe {
-            call(stream.cuda(), &mut status, &mut id, &mut graph, null_mut(), null_mut())
+            calls::cuStreamGetCaptureInfo_v2(
+                stream.cuda(),
+                &mut status,
+                &mut id,
+                &mut graph,
+                null_mut(),
+                null_mut(),
+            )
         };
-        if code == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
+        if code == Code::STREAM_CAPTURE_IMPLICIT {
             return Ok((CaptureStatus::Implicit, null_mut()));
         }
-        check("cuStreamGetCaptureInfo", code)?;
-        Ok(match status {
-            CU_STREAM_CAPTURE_STATUS_NONE => (CaptureStatus::None, null_mut()),
-            CU_STREAM_CAPTURE_STATUS_ACTIVE => (CaptureStatus::Active(CaptureId(id)), graph),
-            CU_STREAM_CAPTURE_STATUS_INVALIDATED => (CaptureStatus::Invalidated, null_mut()),
-        })
+        code.check(call)?;
+        match status {
+            NOT_CAPTURING => Ok((CaptureStatus::None, null_mut())),
+            ACTIVE => Ok((CaptureStatus::Active(CaptureId(id)), graph)),
+            INVALIDATED => Ok((CaptureStatus::Invalidated, null_mut())),
+            other => Err(unknown(call, "capture status", other)),
+        }
     }
 
     /// Ends the capture, and gives its graph to the caller.
@@ -56,7 +76,10 @@ impl Cuda {
     }
 
     pub(super) fn probe(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {
-        let calls = self.edge_calls()?;
+        if !calls::has_edge_data() {
+            let kind = DeviceErrorKind::Unsupported;
+            return Err(DeviceError::new("reading a capture", kind, "needs CUDA 12.3"));
+        }
         let mut probes = self.probes.lock();
         let status @ CaptureStatus::Active(_) = self.capture_status(stream)? else {
             let kind = DeviceErrorKind::CaptureViolation;
@@ -66,7 +89,7 @@ impl Cuda {
         self.record_event(probe.event, stream)?;
         self.wait_event(probe.stream, probe.event)?;
 
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let mut status = NOT_CAPTURING;
         let mut nodes = null::<sys::CUgraphNode>();
         let mut edges = null::<EdgeData>();
         let mut count = 0;
@@ -77,7 +100,7 @@ impl Cuda {
         // call on the probe. Only the holder of `probes` makes such calls.
         let frontier = unsafe {
             let (id, graph) = (null_mut(), null_mut());
-            let code = (calls.capture_info)(
+            let code = calls::cuStreamGetCaptureInfo_v3(
                 probe,
                 &mut status,
                 id,
@@ -91,9 +114,15 @@ impl Cuda {
                 data: if edges.is_null() { EdgeData::default() } else { *edges.add(index) },
             };
             let frontier =
-                check("cuStreamGetCaptureInfo", code).map(|()| (0..count).map(entry).collect());
-            let code = (calls.update_dependencies)(probe, null_mut(), null(), 0, replace as u32);
-            check("cuStreamUpdateCaptureDependencies", code).and(frontier)?
+                code.check("cuStreamGetCaptureInfo").map(|()| (0..count).map(entry).collect());
+            let code = calls::cuStreamUpdateCaptureDependencies_v2(
+                probe,
+                null_mut(),
+                null(),
+                0,
+                replace as u32,
+            );
+            code.check("cuStreamUpdateCaptureDependencies").and(frontier)?
         };
         Dependencies::walk(frontier, known, |node| self.dependencies(node))
     }
@@ -113,28 +142,26 @@ impl Cuda {
     }
 
     fn dependencies(&self, node: Node) -> DeviceResult<Nodes> {
-        let call = self.edge_calls()?.node_dependencies;
         let mut count = 0;
         // SAFETY: the node's capture is under way, and null arrays ask only for the count.
-        check("cuGraphNodeGetDependencies", unsafe {
-            call(node.0 as _, null_mut(), null_mut(), &mut count)
-        })?;
+        unsafe {
+            driver!(cuGraphNodeGetDependencies_v2(node.0 as _, null_mut(), null_mut(), &mut count))
+        }?;
         let mut nodes: SmallVec<[_; 2]> = smallvec![null_mut(); count];
         let mut edges: SmallVec<[EdgeData; 2]> = smallvec![EdgeData::default(); count];
         if count > 0 {
             // SAFETY: as above, and both arrays hold `count` entries.
-            let code =
-                unsafe { call(node.0 as _, nodes.as_mut_ptr(), edges.as_mut_ptr(), &mut count) };
-            check("cuGraphNodeGetDependencies", code)?;
+            unsafe {
+                driver!(cuGraphNodeGetDependencies_v2(
+                    node.0 as _,
+                    nodes.as_mut_ptr(),
+                    edges.as_mut_ptr(),
+                    &mut count
+                ))
+            }?;
         }
         let entries = nodes.into_iter().zip(edges).take(count);
         Ok(entries.map(|(node, data)| Dependency { node: Node(node as u64), data }).collect())
-    }
-
-    fn edge_calls(&self) -> DeviceResult<&EdgeCalls> {
-        self.library.edges.as_ref().ok_or_else(|| {
-            DeviceError::new("reading a capture", DeviceErrorKind::Unsupported, "needs CUDA 12.3")
-        })
     }
 }
 
@@ -176,22 +203,30 @@ pub(super) fn retain(graph: CUgraph, value: Box<dyn Send>) -> DeviceResult<()> {
         driver!(cuUserObjectCreate(&mut object, value, Some(destroy), 1, flags))
             .inspect_err(|_| destroy(value))?;
         driver!(cuGraphRetainUserObject(graph, object, 1, give))
-            .inspect_err(|_| _ = sys::cuUserObjectRelease(object, 1))
+            .inspect_err(|_| _ = calls::cuUserObjectRelease(object, 1))
     }
 }
 
-pub(super) fn to_cuda(mode: CaptureMode) -> CUstreamCaptureMode {
+pub(super) fn to_cuda(mode: CaptureMode) -> u32 {
     match mode {
-        CaptureMode::Global => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
-        CaptureMode::ThreadLocal => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
-        CaptureMode::Relaxed => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        CaptureMode::Global => GLOBAL,
+        CaptureMode::ThreadLocal => THREAD_LOCAL,
+        CaptureMode::Relaxed => RELAXED,
     }
 }
 
-pub(super) fn from_cuda(mode: CUstreamCaptureMode) -> CaptureMode {
+pub(super) fn from_cuda(mode: u32) -> DeviceResult<CaptureMode> {
     match mode {
-        CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL => CaptureMode::Global,
-        CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL => CaptureMode::ThreadLocal,
-        CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED => CaptureMode::Relaxed,
+        GLOBAL => Ok(CaptureMode::Global),
+        THREAD_LOCAL => Ok(CaptureMode::ThreadLocal),
+        RELAXED => Ok(CaptureMode::Relaxed),
+        other => Err(unknown("cuThreadExchangeStreamCaptureMode", "capture mode", other)),
     }
+}
+
+/// The error for a value of an enum that only a newer driver has.
+#[cold]
+fn unknown(call: &'static str, what: &str, value: u32) -> DeviceError {
+    let detail = format!("the driver gave {what} {value}, which graphpool does not know");
+    DeviceError::new(call, DeviceErrorKind::Other, detail)
 }

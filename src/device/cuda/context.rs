@@ -6,9 +6,9 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUcontext};
+use cudarc::driver::sys::CUcontext;
 
-use super::{Cuda, Library, memory};
+use super::{Cuda, calls, memory};
 use crate::device::DeviceResult;
 use crate::device::backend::{Properties, RawStream};
 use crate::sync::{Mutex, RwLock};
@@ -21,7 +21,7 @@ pub(super) struct Entered {
 
 impl Cuda {
     pub(in crate::device) fn open(ordinal: usize) -> DeviceResult<(Self, Properties)> {
-        let library = Library::get()?;
+        calls::initialise()?;
         let (mut device, mut capacity, mut context) = (0, 0, null_mut());
         let mut name = [0u8; 256];
         // SAFETY: every result outlives its call, and `name` is longer than the driver is told.
@@ -41,7 +41,6 @@ impl Cuda {
             poison_reach: u64::MAX,
         };
         let cuda = Self {
-            library,
             device,
             context: context as u64,
             probes: Mutex::default(),
@@ -81,7 +80,42 @@ impl Drop for Entered {
     fn drop(&mut self) {
         if self.pushed {
             // SAFETY: pops what `enter` pushed on this thread. It fails only as the process exits.
-            _ = unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+            _ = unsafe { calls::cuCtxPopCurrent_v2(&mut null_mut()) };
         }
     }
+}
+
+/// The calling thread's `CUcontext`, if it has one.
+#[cfg(feature = "hook")]
+pub(crate) fn current_context() -> Option<u64> {
+    calls::initialise().ok()?;
+    let mut context = null_mut();
+    // SAFETY: `context` outlives the call.
+    unsafe { driver!(cuCtxGetCurrent(&mut context)) }.ok()?;
+    (!context.is_null()).then_some(context as u64)
+}
+
+/// # Safety
+/// `stream` must be a live `CUstream`.
+#[cfg(feature = "hook")]
+pub(crate) unsafe fn context_of_stream(stream: u64) -> Option<u64> {
+    calls::initialise().ok()?;
+    let mut context = null_mut();
+    // SAFETY: the caller vouches for the handle, and `context` outlives the call.
+    unsafe { driver!(cuStreamGetCtx(stream as _, &mut context)) }.ok()?;
+    Some(context as u64)
+}
+
+/// # Safety
+/// `context` must be a live `CUcontext`.
+#[cfg(feature = "hook")]
+pub(crate) unsafe fn ordinal_of_context(context: u64) -> Option<usize> {
+    calls::initialise().ok()?;
+    // SAFETY: the caller vouches for the handle.
+    unsafe { driver!(cuCtxPushCurrent_v2(context as CUcontext)) }.ok()?;
+    let _entered = Entered { pushed: true, _this_thread: PhantomData };
+    let mut device = 0;
+    // SAFETY: `device` outlives the call.
+    unsafe { driver!(cuCtxGetDevice(&mut device)) }.ok()?;
+    device.try_into().ok()
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
 
+use super::calls;
 use crate::device::{DeviceResult, PAGE, Residence};
 use crate::sync::atomic::{AtomicU64, Ordering};
 
@@ -23,8 +24,12 @@ pub(super) fn is_supported(device: CUdevice) -> bool {
     let (mut supported, mut granularity) = (0, 0);
     // SAFETY: all that is pointed to outlives the calls.
     let asked = unsafe {
-        driver!(cuDeviceGetAttribute(&mut supported, attribute, device)).and_then(|()| {
-            driver!(cuMemGetAllocationGranularity(&mut granularity, &properties(device), minimum))
+        driver!(cuDeviceGetAttribute(&mut supported, attribute as u32, device)).and_then(|()| {
+            driver!(cuMemGetAllocationGranularity(
+                &mut granularity,
+                &properties(device),
+                minimum as u32
+            ))
         })
     };
     asked.is_ok() && supported != 0 && PAGE.is_multiple_of(granularity as u64)
@@ -42,8 +47,8 @@ pub(super) fn reserve(len: u64) -> DeviceResult<u64> {
 }
 
 pub(super) fn residence(address: u64) -> DeviceResult<Residence> {
-    let (mut attribute, mut kind) =
-        (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+    let mut attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE as u32;
+    let mut kind = 0u32;
     // SAFETY: all that is pointed to outlives the call, which gives 0 for an address that it does not know.
     unsafe {
         driver!(cuPointerGetAttributes(1, &mut attribute, &mut (&raw mut kind).cast(), address))
@@ -65,10 +70,10 @@ pub(super) fn map(device: CUdevice, span: Range<u64>) -> DeviceResult<()> {
     unsafe {
         driver!(cuMemCreate(&mut pages, len, &properties(device), 0))?;
         let mapped = driver!(cuMemMap(start, len, 0, pages, 0));
-        _ = sys::cuMemRelease(pages);
+        _ = calls::cuMemRelease(pages);
         mapped?;
         driver!(cuMemSetAccess(start, len, &access, 1))
-            .inspect_err(|_| _ = sys::cuMemUnmap(start, len))
+            .inspect_err(|_| _ = calls::cuMemUnmap(start, len))
     }
 }
 

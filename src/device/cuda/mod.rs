@@ -7,18 +7,16 @@
 /// Calls a driver function by name, and checks its result.
 macro_rules! driver {
     ($call:ident($($argument:expr),* $(,)?)) => {
-        $crate::device::cuda::library::check(
-            stringify!($call),
-            cudarc::driver::sys::$call($($argument),*),
-        )
+        $crate::device::cuda::calls::$call($($argument),*).check(stringify!($call))
     };
 }
 
+mod calls;
 mod capture;
+mod code;
 mod context;
 mod gather;
 mod guards;
-mod library;
 mod memory;
 mod nodes;
 
@@ -27,7 +25,7 @@ use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUresult, CUstream};
+use cudarc::driver::sys::{self, CUstream};
 use smallvec::SmallVec;
 
 use super::backend::*;
@@ -38,11 +36,12 @@ use super::{
     THREADS_PER_BLOCK,
 };
 use crate::sync::{Mutex, RwLock, rank};
-use library::{Library, check};
+use code::Code;
+#[cfg(feature = "hook")]
+pub(crate) use context::{context_of_stream, current_context, ordinal_of_context};
 
 /// One GPU's primary context, which is retained for the life of the process.
 pub(super) struct Cuda {
-    library: &'static Library,
     device: sys::CUdevice,
     context: u64,
     probes: Mutex<rank::Probes, Vec<capture::Probe>>,
@@ -80,7 +79,10 @@ impl Backend for Cuda {
         let mut mode = capture::to_cuda(mode);
         // SAFETY: `mode` is a valid mode, and outlives the call.
         unsafe { driver!(cuThreadExchangeStreamCaptureMode(&mut mode)) }?;
-        Ok(capture::from_cuda(mode))
+        capture::from_cuda(mode).inspect_err(|_| {
+            // SAFETY: as above. The caller could not put back a mode that has no name here.
+            _ = unsafe { calls::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        })
     }
 
     fn free_bytes(&self) -> DeviceResult<u64> {
@@ -180,9 +182,7 @@ impl Backend for Cuda {
     ) -> DeviceResult<()> {
         let _context = self.enter()?;
         // SAFETY: the handle is live, and the caller vouches for `from`.
-        check("cuMemcpyHtoDAsync", unsafe {
-            (self.library.upload)(to, from.cast(), from.len(), stream.cuda())
-        })
+        unsafe { driver!(cuMemcpyHtoDAsync_v2(to, from.cast(), from.len(), stream.cuda())) }
     }
 
     fn store(&self, stream: RawStream, to: u64, bytes: &[u8]) -> DeviceResult<bool> {
@@ -220,7 +220,7 @@ impl Backend for Cuda {
         unsafe {
             driver!(cuModuleLoadData(&mut module, ptx.as_ptr().cast()))?;
             driver!(cuModuleGetFunction(&mut function, module, name.as_ptr()))
-                .inspect_err(|_| _ = sys::cuModuleUnload(module))?;
+                .inspect_err(|_| _ = calls::cuModuleUnload(module))?;
         }
         Ok(RawKernel(function as u64))
     }
@@ -273,9 +273,9 @@ impl Backend for Cuda {
     fn query_event(&self, event: RawEvent) -> DeviceResult<bool> {
         let _context = self.enter()?;
         // SAFETY: the handle is live.
-        match unsafe { sys::cuEventQuery(event.0 as _) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            code => check("cuEventQuery", code).map(|()| true),
+        match unsafe { calls::cuEventQuery(event.0 as _) } {
+            Code::NOT_READY => Ok(false),
+            code => code.check("cuEventQuery").map(|()| true),
         }
     }
 
@@ -341,12 +341,11 @@ impl Backend for Cuda {
 
     fn runs(&self, stream: RawStream) -> DeviceResult<bool> {
         let _context = self.enter_for(stream)?;
-        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-        let mut status = none;
+        let mut status = capture::NOT_CAPTURING;
         // SAFETY: the handle is live, and `status` outlives the call.
-        match unsafe { sys::cuStreamIsCapturing(stream.cuda(), &mut status) } {
-            CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(false),
-            code => check("cuStreamIsCapturing", code).map(|()| status == none),
+        match unsafe { calls::cuStreamIsCapturing(stream.cuda(), &mut status) } {
+            Code::STREAM_CAPTURE_IMPLICIT => Ok(false),
+            code => code.check("cuStreamIsCapturing").map(|()| status == capture::NOT_CAPTURING),
         }
     }
 

@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 use std::ptr::{null, null_mut};
 
 use ahash::AHashMap;
-use cudarc::driver::sys::{self, CUfunction, CUgraph, CUgraphNode, CUmemorytype, CUresult};
+use cudarc::driver::sys::{self, CUfunction, CUgraph, CUgraphNode, CUmemorytype};
 
-use super::library::{KernelNode, check};
-use super::{Cuda, memory};
+use super::code::Code;
+use super::{Cuda, calls, memory};
 use crate::device::blueprint::{CopyEnd, Copying, EdgeData, Fill, Launch, Role, Signature, Step};
 use crate::device::guards::gp_check;
 use crate::device::reading::{Reading, Vertex};
@@ -35,6 +35,20 @@ mod kind {
     pub const FREE: u32 = 11;
     pub const MEMORY_OPERATIONS: u32 = 12;
     pub const CONDITIONAL: u32 = 13;
+}
+
+/// A `CUDA_KERNEL_NODE_PARAMS_v2`. The first version ends after `extra`.
+#[repr(C)]
+pub(super) struct KernelNode {
+    function: CUfunction,
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    parameters: *const *const u8,
+    extra: *const *const c_void,
+    /// A `CUkernel`, which counts only if there is no `function`.
+    kernel: CUfunction,
+    _context: *mut c_void,
 }
 
 /// A `CUDA_MEMCPY3D`, with integers for its enums.
@@ -111,6 +125,31 @@ fn nodes_of(graph: CUgraph) -> DeviceResult<Vec<CUgraphNode>> {
     Ok(nodes)
 }
 
+/// Each edge as the node that it leaves, the one that it leads to, and its data.
+fn edges_of(
+    graph: CUgraph,
+) -> DeviceResult<impl Iterator<Item = (CUgraphNode, CUgraphNode, EdgeData)>> {
+    let fill = |from, to, data, count: &mut usize| {
+        // SAFETY: the graph is live. The arrays are all null, which asks for the count, or all that long.
+        let code = unsafe {
+            match calls::cuGraphGetEdges_v2(graph, from, to, data, count) {
+                Code::MISSING => calls::cuGraphGetEdges(graph, from, to, count),
+                code => code,
+            }
+        };
+        code.check("cuGraphGetEdges")
+    };
+    let mut count = 0;
+    fill(null_mut(), null_mut(), null_mut(), &mut count)?;
+    let mut from = vec![null_mut(); count];
+    let mut to = vec![null_mut(); count];
+    let mut data = vec![EdgeData::default(); count];
+    if count > 0 {
+        fill(from.as_mut_ptr(), to.as_mut_ptr(), data.as_mut_ptr(), &mut count)?;
+    }
+    Ok(from.into_iter().zip(to).zip(data).map(|((from, to), data)| (from, to, data)))
+}
+
 impl Reader<'_> {
     /// A child graph has `bounds`: the vertex that all its nodes follow, and the one that follows them all.
     fn read_graph(&mut self, graph: CUgraph, bounds: Option<[Vertex; 2]>) -> DeviceResult<()> {
@@ -131,39 +170,12 @@ impl Reader<'_> {
                 self.reading.add_edge(last, end, EdgeData::default());
             }
         }
-        for (from, to, data) in self.edges_of(graph)? {
+        for (from, to, data) in edges_of(graph)? {
             if let (Some(&[_, from]), Some(&[to, _])) = (vertices.get(&from), vertices.get(&to)) {
                 self.reading.add_edge(from, to, data);
             }
         }
         Ok(())
-    }
-
-    fn edges_of(
-        &self,
-        graph: CUgraph,
-    ) -> DeviceResult<impl Iterator<Item = (CUgraphNode, CUgraphNode, EdgeData)> + use<>> {
-        let mut count = 0;
-        // SAFETY: the graph is live, and null arrays ask only for the count.
-        unsafe {
-            self.cuda.library.graph_edges(graph, null_mut(), null_mut(), null_mut(), &mut count)
-        }?;
-        let mut from = vec![null_mut(); count];
-        let mut to = vec![null_mut(); count];
-        let mut data = vec![EdgeData::default(); count];
-        if count > 0 {
-            // SAFETY: as above, and each array holds `count` entries.
-            unsafe {
-                self.cuda.library.graph_edges(
-                    graph,
-                    from.as_mut_ptr(),
-                    to.as_mut_ptr(),
-                    data.as_mut_ptr(),
-                    &mut count,
-                )
-            }?;
-        }
-        Ok(from.into_iter().zip(to).zip(data).map(|((from, to), data)| (from, to, data)))
     }
 
     /// Gives the vertex that the edges to `node` lead to, and the one that the edges from it leave.
@@ -218,10 +230,14 @@ impl Reader<'_> {
     fn read_kernel(&mut self, node: CUgraphNode) -> DeviceResult<Vertex> {
         // SAFETY: null is valid for every field.
         let mut launch: KernelNode = unsafe { std::mem::zeroed() };
-        // SAFETY: the node is live, and `launch` outlives the call. An older driver writes only its start.
-        check("cuGraphKernelNodeGetParams", unsafe {
-            (self.cuda.library.kernel_node)(node, &mut launch)
-        })?;
+        // SAFETY: the node is live, and `launch` outlives the call.
+        let code = unsafe {
+            match calls::cuGraphKernelNodeGetParams_v2(node, &mut launch) {
+                Code::MISSING => calls::cuGraphKernelNodeGetParams(node, &mut launch),
+                code => code,
+            }
+        };
+        code.check("cuGraphKernelNodeGetParams")?;
 
         let is_kernel = launch.function.is_null();
         let handle = if is_kernel { launch.kernel } else { launch.function };
@@ -303,11 +319,12 @@ impl Cuda {
             return ours;
         }
         let mut signature = Signature { handle, name: "".into(), layout: None, role: Role::User };
-        let Some(calls) = &self.library.signatures else { return signature };
-        let calls = &calls[usize::from(is_kernel)];
+        let get_name = if is_kernel { calls::cuKernelGetName } else { calls::cuFuncGetName };
+        let get_parameter =
+            if is_kernel { calls::cuKernelGetParamInfo } else { calls::cuFuncGetParamInfo };
         let mut name = null();
         // SAFETY: the handle comes from a live node, and `name` outlives the call.
-        if unsafe { (calls.name)(&mut name, function) } != CUresult::CUDA_SUCCESS {
+        if unsafe { get_name(&mut name, function) } != Code::SUCCESS {
             return signature;
         }
         // SAFETY: the driver has given a terminated string.
@@ -317,12 +334,12 @@ impl Cuda {
         let mut len = 0;
         let end = loop {
             // SAFETY: as above. An index past the last parameter is an invalid value, and no worse.
-            match unsafe { (calls.parameter)(function, layout.len(), &mut offset, &mut len) } {
-                CUresult::CUDA_SUCCESS => layout.push(offset..offset + len),
+            match unsafe { get_parameter(function, layout.len(), &mut offset, &mut len) } {
+                Code::SUCCESS => layout.push(offset..offset + len),
                 end => break end,
             }
         };
-        signature.layout = (end == CUresult::CUDA_ERROR_INVALID_VALUE).then_some(layout);
+        signature.layout = (end == Code::INVALID_VALUE).then_some(layout);
         signature
     }
 }

@@ -10,6 +10,7 @@ pub(super) use bindings::{gp_check, gp_log};
 
 use super::{Device, DeviceResult, Stream};
 use crate::sync::atomic::{AtomicU64, Ordering};
+use crate::sync::is_forked_child;
 
 /// The words of a [`gp_log`].
 pub(super) type LogWords = [AtomicU64; size_of::<gp_log>() / size_of::<u64>()];
@@ -138,20 +139,25 @@ impl FaultLog {
 
     /// Takes the faults that have been reported so far.
     pub(crate) fn take(&self) -> impl Iterator<Item = Fault> {
-        let [raised, faults @ ..] = self.words();
         let take = |word: &AtomicU64| match word.load(Ordering::Relaxed) {
             0 => None,
             _ => Some(word.swap(0, Ordering::AcqRel)),
         };
-        take(raised).into_iter().flat_map(move |_| faults.iter().filter_map(take)).map(|word| {
-            // SAFETY: a fault is two integers that fill a word.
-            let gp_fault { tag, detail } = unsafe { std::mem::transmute::<u64, gp_fault>(word) };
-            let kind = match detail & 0xff {
-                GP_OVERRUN => FaultKind::Overrun(detail >> 8),
-                _ => FaultKind::Stale(Poison(detail >> 8)),
-            };
-            Fault { tag, kind }
-        })
+        // A GPU's pinned memory is not mapped in a forked child.
+        let words = (!is_forked_child()).then(|| self.words());
+        let raised = words.filter(|[raised, ..]| take(raised).is_some());
+        raised.into_iter().flat_map(move |[_, faults @ ..]| faults.iter().filter_map(take)).map(
+            |word| {
+                // SAFETY: a fault is two integers that fill a word.
+                let gp_fault { tag, detail } =
+                    unsafe { std::mem::transmute::<u64, gp_fault>(word) };
+                let kind = match detail & 0xff {
+                    GP_OVERRUN => FaultKind::Overrun(detail >> 8),
+                    _ => FaultKind::Stale(Poison(detail >> 8)),
+                };
+                Fault { tag, kind }
+            },
+        )
     }
 
     fn words(&self) -> &LogWords {

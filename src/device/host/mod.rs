@@ -21,7 +21,7 @@ use super::guards::LogWords;
 use super::reading::Reading;
 use super::{
     CaptureMode, Check, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel, Residence,
-    StreamKey,
+    StreamKey, refuse_child,
 };
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Mutex, MutexGuard, rank};
@@ -67,23 +67,15 @@ fn refuse<T>(call: &'static str, kind: Kind, why: impl Into<Cow<'static, str>>) 
     Err(DeviceError::new(call, kind, why))
 }
 
+impl Default for State {
+    fn default() -> Self {
+        Self::new(HostOptions::default())
+    }
+}
+
 impl Host {
     pub(super) fn new(options: HostOptions) -> (Self, Properties) {
-        let state = State {
-            memory: Memory::new(options.capacity),
-            queues: Queues::new(options.seed),
-            captures: Captures::default(),
-            events: Vec::new(),
-            kernels: Vec::new(),
-            layouts: options.layouts,
-            logs: Vec::new(),
-            templates: AHashMap::new(),
-            graphs: AHashMap::new(),
-            last_handle: RawStream::PER_THREAD.0,
-            calls: 0,
-            failing: (0, (Bound::Included(0), Bound::Excluded(0))),
-            fault: None,
-        };
+        let state = State::new(options);
         let properties = Properties {
             name: "host".to_owned(),
             ordinal: 0,
@@ -98,6 +90,7 @@ impl Host {
 
     /// Counts a call, and fails it if a test has asked for that.
     fn call(&self, call: &'static str) -> DeviceResult<MutexGuard<'_, rank::HostDevice, State>> {
+        refuse_child(call)?;
         let mut state = self.state.lock();
         let (first, failing) = state.failing;
         state.calls += 1;
@@ -137,6 +130,7 @@ impl Host {
 
     /// Ends a capture, which no injected fault prevents.
     fn take_graph(&self, stream: RawStream) -> DeviceResult<Graph> {
+        refuse_child("end_capture")?;
         let mut state = self.state.lock();
         let graph = state.captures.end(StreamKey::of(stream));
         self.is_capturing.store(state.captures.any(), Ordering::Release);
@@ -158,6 +152,24 @@ impl Host {
 }
 
 impl State {
+    fn new(options: HostOptions) -> Self {
+        Self {
+            memory: Memory::new(options.capacity),
+            queues: Queues::new(options.seed),
+            captures: Captures::default(),
+            events: Vec::new(),
+            kernels: Vec::new(),
+            layouts: options.layouts,
+            logs: Vec::new(),
+            templates: AHashMap::new(),
+            graphs: AHashMap::new(),
+            last_handle: RawStream::PER_THREAD.0,
+            calls: 0,
+            failing: (0, (Bound::Included(0), Bound::Excluded(0))),
+            fault: None,
+        }
+    }
+
     fn run(
         &mut self,
         run: impl FnOnce(&mut Queues, &mut Memory) -> DeviceResult<()>,
@@ -282,6 +294,7 @@ impl Backend for Host {
         threads: u32,
         words: &[u64],
     ) -> DeviceResult<()> {
+        refuse_child("launch_kernel")?;
         let (name, body) = self.state.lock().kernels[kernel.0 as usize].clone();
         let work = Work::Kernel { kernel, name, body, threads, words: words.into() };
         self.submit("launch_kernel", stream, work, &[])

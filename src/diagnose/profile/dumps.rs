@@ -34,6 +34,7 @@ pub(super) struct Dumps {
 /// most are passed over, and the latest of those gets a late dump when the program shows that it
 /// mattered, by asking for its dump or by dropping the profiler. A late dump has the failure in its
 /// history, from which a reader works out the state at that moment.
+#[derive(Default)]
 struct ExitDumps {
     /// Limits the dumps that are written as a request fails.
     on_failure: Pace,

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 /// Allows a few dumps, and then no more until an interval has passed without one.
+#[derive(Default)]
 pub(super) struct Pace {
     /// How many dumps may follow each other with less than `interval` between them.
     burst: u32,

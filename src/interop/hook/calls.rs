@@ -13,24 +13,21 @@ use crate::device::Residence;
 use crate::{Error, Result, raw};
 
 /// Runs `ours`, which says whether it has dealt with the call, and if not, `theirs`.
-fn hooked(
-    ours: impl FnOnce() -> Result<bool>,
-    theirs: impl FnOnce(&Driver) -> CUresult,
-) -> CUresult {
+fn hooked(ours: impl FnOnce() -> Result<bool>, theirs: impl FnOnce(&Driver) -> u32) -> u32 {
     let result =
         catch_unwind(AssertUnwindSafe(|| if super::is_enabled() { ours() } else { Ok(false) }));
     match result {
-        Ok(Ok(true)) => CUresult::CUDA_SUCCESS,
+        Ok(Ok(true)) => CUresult::CUDA_SUCCESS as u32,
         Ok(Ok(false)) => {
-            Driver::get().map_or(CUresult::CUDA_ERROR_SHARED_OBJECT_INIT_FAILED, theirs)
+            Driver::get().map_or(CUresult::CUDA_ERROR_SHARED_OBJECT_INIT_FAILED as u32, theirs)
         }
         Ok(Err(error)) => fail(error),
-        Err(_) => CUresult::CUDA_ERROR_UNKNOWN,
+        Err(_) => CUresult::CUDA_ERROR_UNKNOWN as u32,
     }
 }
 
 #[cold]
-fn fail(error: Error) -> CUresult {
+fn fail(error: Error) -> u32 {
     let code = match error {
         Error::OutOfMemory(_) | Error::AbsurdSize { .. } => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
         Error::CaptureInvalidated => CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
@@ -46,7 +43,7 @@ fn fail(error: Error) -> CUresult {
         _ = writeln!(std::io::stderr(), "graphpool: {error}");
     }
     _ = LAST_ERROR.try_with(|last| last.set(Some(error)));
-    code
+    code as u32
 }
 
 #[unsafe(no_mangle)]
@@ -54,7 +51,7 @@ unsafe extern "C" fn graphpool_hook_allocate(
     result: *mut u64,
     bytes: usize,
     stream: CUstream,
-) -> CUresult {
+) -> u32 {
     // A program need not call `self_test`, so a bad switch is reported here too. The other hooked
     // calls go on to the driver, because none of the program's memory can then be graphpool's.
     if let Err(bad) = super::switch() {
@@ -77,7 +74,7 @@ unsafe extern "C" fn graphpool_hook_allocate(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn graphpool_hook_free(address: u64, stream: CUstream) -> CUresult {
+unsafe extern "C" fn graphpool_hook_free(address: u64, stream: CUstream) -> u32 {
     let ours = || {
         // The thread that drops a tensor may have no context, so the address has to find the device.
         let Some(device) = raw::device_at(address) else { return Ok(address == 0) };
@@ -99,7 +96,7 @@ unsafe extern "C" fn graphpool_hook_upload(
     from: *const c_void,
     bytes: usize,
     stream: CUstream,
-) -> CUresult {
+) -> u32 {
     let ours = || {
         // SAFETY: as in `graphpool_hook_allocate`.
         let Some(bound) = (unsafe { streams::bind(stream, None) })? else { return Ok(false) };
@@ -120,7 +117,7 @@ unsafe extern "C" fn graphpool_hook_upload(
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn graphpool_hook_destroy_stream(stream: CUstream) -> CUresult {
+unsafe extern "C" fn graphpool_hook_destroy_stream(stream: CUstream) -> u32 {
     // SAFETY: the caller's own call.
     hooked(|| Ok(streams::release(stream)), |driver| unsafe { (driver.destroy_stream)(stream) })
 }

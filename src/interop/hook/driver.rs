@@ -3,13 +3,14 @@
 use std::ffi::c_void;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{CUresult, CUstream};
+use cudarc::driver::sys::CUstream;
 
+/// The results are integers, because a newer driver can give a code that cudarc's enum lacks.
 pub(super) struct Driver {
-    pub allocate: unsafe extern "C" fn(*mut u64, usize, CUstream) -> CUresult,
-    pub free: unsafe extern "C" fn(u64, CUstream) -> CUresult,
-    pub upload: unsafe extern "C" fn(u64, *const c_void, usize, CUstream) -> CUresult,
-    pub destroy_stream: unsafe extern "C" fn(CUstream) -> CUresult,
+    pub allocate: unsafe extern "C" fn(*mut u64, usize, CUstream) -> u32,
+    pub free: unsafe extern "C" fn(u64, CUstream) -> u32,
+    pub upload: unsafe extern "C" fn(u64, *const c_void, usize, CUstream) -> u32,
+    pub destroy_stream: unsafe extern "C" fn(CUstream) -> u32,
     _loaded: libloading::Library,
 }
 

@@ -1,11 +1,11 @@
 //! From the handles that hooked calls are given to our streams and allocators.
 
 use std::collections::BTreeMap;
-use std::ptr::null_mut;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUstream};
+use cudarc::driver::sys::CUstream;
 
+use crate::device::{context_of_stream, current_context, ordinal_of_context};
 use crate::sync::{RwLock, rank};
 use crate::{Allocator, Device, Result, Stream};
 
@@ -32,24 +32,26 @@ pub(super) unsafe fn bind(
     stream: CUstream,
     device: Option<&Device>,
 ) -> Result<Option<Arc<Binding>>> {
-    let mut context = device.and_then(Device::cuda_context).unwrap_or(0) as sys::CUcontext;
-    if is_default(stream) && context.is_null() {
-        // SAFETY: `context` outlives the call, and stays null if that fails.
-        _ = unsafe { sys::cuCtxGetCurrent(&mut context) };
+    let mut default_context = None;
+    if is_default(stream) {
+        default_context = device.and_then(Device::cuda_context).or_else(current_context);
     }
-    let key = (stream as u64, if is_default(stream) { context as u64 } else { 0 });
+    let key = (stream as u64, default_context.unwrap_or(0));
     if let Some(binding) = BINDINGS.read().get(&key) {
         return Ok(Some(binding.clone()));
     }
 
-    // SAFETY: the handle is live, and `context` outlives the call.
-    if !is_default(stream) && unsafe { sys::cuStreamGetCtx(stream, &mut context) }.result().is_err()
-    {
-        return Ok(None);
-    }
-    let Some(ordinal) = ordinal_of(context) else { return Ok(None) };
+    let context = if is_default(stream) {
+        default_context
+    } else {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { context_of_stream(stream as u64) }
+    };
+    // SAFETY: the context is a device's, the thread's or a live stream's.
+    let ordinal = context.and_then(|context| unsafe { ordinal_of_context(context) });
+    let Some(ordinal) = ordinal else { return Ok(None) };
     let allocator = Allocator::for_device(ordinal)?;
-    if allocator.device().cuda_context() != Some(context as u64) {
+    if allocator.device().cuda_context() != context {
         return Ok(None);
     }
     let mut bindings = BINDINGS.write();
@@ -65,15 +67,4 @@ pub(super) unsafe fn bind(
 pub(super) fn release(stream: CUstream) -> bool {
     let binding = BINDINGS.write().remove(&(stream as u64, 0));
     binding.is_some()
-}
-
-fn ordinal_of(context: sys::CUcontext) -> Option<usize> {
-    let mut device = 0;
-    // SAFETY: the driver rejects a null context, the results outlive the calls, and the push is undone.
-    unsafe {
-        sys::cuCtxPushCurrent_v2(context).result().ok()?;
-        let found = sys::cuCtxGetDevice(&mut device).result();
-        _ = sys::cuCtxPopCurrent_v2(&mut null_mut());
-        found.ok().and_then(|()| device.try_into().ok())
-    }
 }

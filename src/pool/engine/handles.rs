@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{Core, registry};
 use crate::device::{Device, Fence};
-use crate::pool::lane::{LaneRef, PoolLane, Shared};
+use crate::pool::lane::{Lane, LaneRef, PoolLane, Shared};
 use crate::pool::memory::{Counters, Extent};
 use crate::pool::options::{Backing, PoolOptions};
 use crate::pool::private::PrivatePool;
 use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::sync::{Mutex, MutexGuard, rank};
+use crate::sync::{Mutex, MutexGuard, is_forked_child, rank};
 
 pub(crate) struct AllocatorHandle {
     core: Arc<Core>,
@@ -86,7 +86,19 @@ impl PoolHandle {
 
     #[inline]
     pub(crate) fn lock(&self) -> PoolLane {
-        self.lane.lock_pool().expect("a pool's lane stays open while it has a handle")
+        let lane = self.lane.lock_pool().or_else(|| self.lock_in_forked_child());
+        lane.expect("a pool's lane stays open while it has a handle")
+    }
+
+    #[cold]
+    fn lock_in_forked_child(&self) -> Option<PoolLane> {
+        if !is_forked_child() {
+            return None;
+        }
+        let core = self.core();
+        let memory = core.new_memory(core.backing, self.counters.clone());
+        let pool = PrivatePool::new(self.name.clone(), PoolOptions::default().id);
+        Lane::stand_in(self.lane, &core.shared, memory, pool)
     }
 
     #[inline]

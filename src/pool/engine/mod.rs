@@ -93,8 +93,9 @@ impl Core {
         self.shared.device()
     }
 
-    /// Fails if the environment had a setting for this allocator that means nothing.
+    /// Fails if the environment had a setting for this allocator that means nothing, or in a forked child.
     pub(crate) fn refuse_bad_setting(&self) -> Result<()> {
+        crate::device::refuse_child("using an allocator")?;
         self.bad_setting.clone().map_or(Ok(()), |variable| Err(variable.into()))
     }
 

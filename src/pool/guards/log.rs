@@ -40,7 +40,7 @@ impl GuardLog {
         }
         let faults = match FaultLog::new(device) {
             Err(error) if error.kind() == DeviceErrorKind::Unsupported => {
-                tracing::warn!(%error, "guard bytes and poison need CUDA 12.4, and are left out");
+                tracing::warn!(%error, "guard bytes and poison need CUDA 12.4 and its PTX compiler, and are left out");
                 None
             }
             faults => Some(faults?),

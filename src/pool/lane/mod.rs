@@ -101,10 +101,26 @@ impl Lane {
         Self::open(shared, memory, Role::Private(Box::new(pool)))
     }
 
+    /// An empty `pool` that a forked child sees in place of the lane `this`.
+    pub(crate) fn stand_in(
+        this: LaneRef,
+        shared: &Arc<Shared>,
+        memory: Memory,
+        pool: PrivatePool,
+    ) -> Option<PoolLane> {
+        PoolLane::stand_in(Self::new(this, shared, memory, Role::Private(Box::new(pool))))
+    }
+
     fn open(shared: &Arc<Shared>, memory: Memory, role: Role) -> LaneRef {
+        let this = LaneRef::fill_shell(|this| Self::new(this, shared, memory, role));
+        directory::add_lane(this);
+        this
+    }
+
+    fn new(this: LaneRef, shared: &Arc<Shared>, memory: Memory, role: Role) -> Self {
         let mut flags = Flags::default();
         flags.set(Flags::PRIVATE, matches!(role, Role::Private(_)));
-        let this = LaneRef::fill_shell(|this| Self {
+        Self {
             this,
             flags,
             role,
@@ -113,9 +129,7 @@ impl Lane {
             history: LaneHistory::new(shared.history().clone()),
             idle_policy: IdlePolicy::Untested,
             shared: shared.clone(),
-        });
-        directory::add_lane(this);
-        this
+        }
     }
 
     /// Ends a lane if it has no memory or graph left and `may_close` agrees. Says whether it did.

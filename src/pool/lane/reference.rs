@@ -67,7 +67,10 @@ impl LaneRef {
     /// Locks the lane, unless it has gone. A lane stays while it has a block or a pool handle.
     #[inline(always)]
     pub(crate) fn lock(self) -> Option<LaneGuard> {
-        self.shell.0.lock().narrow(|lane| lane.as_mut().filter(|lane| lane.this == self))
+        self.shell
+            .0
+            .lock_unless_forked()?
+            .narrow(|lane| lane.as_mut().filter(|lane| lane.this == self))
     }
 
     /// Like [`lock`](Self::lock), unless the lane is the default pool's.
@@ -101,6 +104,11 @@ impl From<BlockRef> for PinnedBlock {
 const KEEPS_ITS_ROLE: &str = "a lane's role never changes";
 
 impl PoolLane {
+    /// Stands in for a private pool's lane in a forked child, which cannot lock the real one.
+    pub(super) fn stand_in(lane: Lane) -> Option<Self> {
+        Mutex::stand_in(Some(lane)).narrow(Option::as_mut).map(Self)
+    }
+
     #[inline]
     pub(crate) fn pool(&self) -> &PrivatePool {
         self.0.private().expect(KEEPS_ITS_ROLE)
