@@ -87,6 +87,10 @@ pub(super) trait Backend: Any + Send + Sync {
     fn free_segment(&self, address: u64) -> DeviceResult<()>;
     fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]>;
     fn residence(&self, address: u64) -> DeviceResult<Residence>;
+    /// The address of the memory that `handle` reads, if it is a texture object and that memory has one.
+    fn behind_texture(&self, _handle: u64) -> DeviceResult<Option<u64>> {
+        Ok(None)
+    }
 
     fn create_stream(&self) -> DeviceResult<RawStream>;
     fn destroy_stream(&self, stream: RawStream) -> DeviceResult<()>;

@@ -23,8 +23,13 @@ pub(super) enum Step {
     Launch(Launch),
     Copy(Box<Copying>),
     Fill(Fill),
-    /// A call of the host function at this address.
-    HostCall(u64),
+    HostCall {
+        function: u64,
+        /// It is not compared, because it is nearly always a new host address.
+        argument: u64,
+    },
+    /// A batch of writes and waits.
+    MemoryOperations(Box<[MemoryOperation]>),
     /// Of the driver's own graph memory.
     Allocation(Range<u64>),
     /// Of the driver's own graph memory, at this address.
@@ -92,6 +97,17 @@ pub(super) struct Fill {
     pub pitch: u64,
 }
 
+/// A write of one value, a wait for one, or a barrier.
+#[derive(Clone, Copy)]
+pub(super) struct MemoryOperation {
+    /// The `CUstreamBatchMemOpType`, and its flags.
+    pub kind: [u32; 2],
+    /// 0 for a barrier.
+    pub address: u64,
+    pub value: u64,
+    pub is_write: bool,
+}
+
 /// The step `to` waits for the step `from`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Edge {
@@ -108,13 +124,17 @@ pub(super) struct EdgeData(pub [u8; 8]);
 impl Blueprint {
     /// The host memory that this takes.
     pub(crate) fn host_bytes(&self) -> u64 {
-        let copies = self.steps.iter().filter(|step| matches!(step, Step::Copy(_))).count();
+        let behind_steps = self.steps.iter().map(|step| match step {
+            Step::Copy(_) => size_of::<Copying>(),
+            Step::MemoryOperations(batch) => size_of_val(&**batch),
+            _ => 0,
+        });
         let behind_signatures = self.signatures.iter().map(|signature| {
             signature.name.len() + signature.layout.as_deref().map_or(0, size_of_val)
         });
         let bytes = size_of::<Self>()
             + self.steps.capacity() * size_of::<Step>()
-            + copies * size_of::<Copying>()
+            + behind_steps.sum::<usize>()
             + self.signatures.capacity() * size_of::<Signature>()
             + behind_signatures.sum::<usize>()
             + self.parameters.capacity()
@@ -124,10 +144,7 @@ impl Blueprint {
 
     /// How many nodes have parameters that could not be read.
     pub(crate) fn unread(&self) -> usize {
-        let is_unread = |step: &&Step| {
-            matches!(step, Step::Unread(_) | Step::Launch(Launch { parameters: None, .. }))
-        };
-        self.steps.iter().filter(is_unread).count()
+        self.steps.iter().filter(|step| step.is_unread()).count()
     }
 
     pub(super) fn operation(&self, step: &Step) -> Operation {
@@ -136,7 +153,8 @@ impl Blueprint {
             Step::Copy(_) => Operation::Copy,
             Step::Fill(_) => Operation::Fill,
             Step::Allocation(span) => Operation::Allocation(span.end - span.start),
-            Step::HostCall(_) => Operation::Other("a host function"),
+            Step::HostCall { .. } => Operation::Other("a host function"),
+            Step::MemoryOperations(_) => Operation::Other("a batch of memory operations"),
             Step::Free(_) => Operation::Other("a free"),
             Step::Plain(kind) | Step::Unread(kind) => Operation::Other(kind),
         }
@@ -167,6 +185,12 @@ impl Blueprint {
         self.signatures.shrink_to_fit();
         self.parameters.shrink_to_fit();
         self.edges.shrink_to_fit();
+    }
+}
+
+impl Step {
+    pub(super) fn is_unread(&self) -> bool {
+        matches!(self, Self::Unread(_) | Self::Launch(Launch { parameters: None, .. }))
     }
 }
 

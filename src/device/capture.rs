@@ -120,7 +120,7 @@ impl Stream {
             device.relaxed(|backend| backend.read_template(raw, reading))?;
         }
         if let Some(watch) = watch {
-            _ = watch.set(Contents::of(reading));
+            _ = watch.set(Contents::of(reading, device)?);
         }
         Ok(template)
     }
@@ -142,7 +142,7 @@ impl Stream {
     pub(crate) fn contents(&self) -> DeviceResult<Contents> {
         let mut reading = Reading::default();
         self.device().relaxed(|backend| backend.read_capture(self.raw(), &mut reading))?;
-        Ok(Contents::of(&reading))
+        Contents::of(&reading, self.device())
     }
 
     pub(crate) fn check_capturable(&self) -> Result<()> {

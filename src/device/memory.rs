@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::{Device, DeviceResult, Residence};
 use crate::Result;
+use crate::sync::atomic::Ordering;
 
 /// Device memory is backed in multiples of this.
 pub(crate) const PAGE: u64 = 2 << 20;
@@ -43,7 +44,17 @@ impl Device {
     }
 
     pub(crate) fn reserve(&self, len: u64) -> DeviceResult<Range<u64>> {
-        self.relaxed(|backend| backend.reserve(len)).map(|start| start..start + len)
+        self.relaxed(|backend| backend.reserve(len)).map(|start| self.note_span(start, len))
+    }
+
+    fn note_span(&self, start: u64, len: u64) -> Range<u64> {
+        self.0.lowest_address.fetch_min(start, Ordering::Relaxed);
+        start..start + len
+    }
+
+    /// Holds all of this device's blocks, and the host memory that the system maps.
+    pub(super) fn likely_addresses(&self) -> Range<u64> {
+        self.0.lowest_address.load(Ordering::Relaxed).min(1 << 46)..1 << 48
     }
 
     pub(crate) fn unreserve(&self, span: Range<u64>) -> DeviceResult<()> {
@@ -60,7 +71,8 @@ impl Device {
     }
 
     pub(crate) fn allocate_segment(&self, len: u64) -> DeviceResult<Range<u64>> {
-        self.relaxed(|backend| backend.allocate_segment(len)).map(|start| start..start + len)
+        self.relaxed(|backend| backend.allocate_segment(len))
+            .map(|start| self.note_span(start, len))
     }
 
     pub(crate) fn export_segment(&self, start: u64) -> DeviceResult<[u8; 64]> {

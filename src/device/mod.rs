@@ -51,6 +51,7 @@ pub use stream::Stream;
 pub(crate) use stream::{ForeignStream, StreamKey};
 
 use crate::Result;
+use crate::sync::atomic::AtomicU64;
 use crate::sync::{Mutex, RwLock, rank};
 
 /// The width of the blocks in which our own kernels and each [`Kernel`] are launched.
@@ -68,6 +69,8 @@ struct Shared {
     properties: Properties,
     garbage: Mutex<rank::Leaf, Vec<Garbage>>,
     spare_events: Mutex<rank::Leaf, Vec<RawEvent>>,
+    /// No address that has been reserved or allocated is below this.
+    lowest_address: AtomicU64,
     spare_logs: Mutex<rank::Leaf, Vec<u64>>,
     /// The captures that we began, by stream.
     /// Held for writing while a capture begins, so that no fence is recorded at that moment.
@@ -81,6 +84,7 @@ impl Device {
             properties,
             garbage: Mutex::default(),
             spare_events: Mutex::default(),
+            lowest_address: AtomicU64::new(u64::MAX),
             spare_logs: Mutex::default(),
             origins: RwLock::default(),
         }))

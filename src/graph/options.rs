@@ -50,7 +50,8 @@ impl CaptureOptions {
     }
 
     /// For a kernel that is given a pointer and is known not to use it. The audit's errors are then only
-    /// logged, and a replay checks only the earlier outputs that were given to `address_on`.
+    /// logged, and a replay checks only the earlier outputs that were given to `address_on`. A copy that uses
+    /// pageable host memory which the graph does not own is an error all the same.
     pub fn lenient(self, lenient: bool) -> Self {
         Self { lenient, ..self }
     }

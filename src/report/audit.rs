@@ -14,15 +14,27 @@ pub struct Audit {
     pub coverage: Coverage,
     /// The gravest first, and then in the order of their nodes. An address appears once.
     pub findings: Vec<Finding>,
+    /// The nodes that make the coverage partial, in the order of capture.
+    pub unread: Vec<UnreadNode>,
+}
+
+/// A node that may use memory that an [`Audit`] could not see.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UnreadNode {
+    /// The node's place in the order of capture, from 0.
+    pub node: usize,
+    /// What the node does, such as `a conditional node`.
+    pub operation: String,
 }
 
 /// How much of a graph an [`Audit`] has read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Coverage {
-    /// Every node.
+    /// Every node. A pointer that is stored in device memory is in no node, so no audit sees it.
     Complete,
-    /// All but some nodes: conditionals, batched memory operations, and before CUDA 12.4, kernels.
+    /// All but the nodes in [`Audit::unread`], such as conditionals, and before CUDA 12.4, kernels.
     #[non_exhaustive]
     Partial {
         /// How many.
@@ -58,7 +70,8 @@ pub enum Severity {
     Possible,
     /// It is logged. The graph may be right, but graphpool cannot vouch for it.
     Warning,
-    /// It fails the capture, unless that is [lenient](crate::CaptureOptions::lenient).
+    /// It fails the capture, unless that is [lenient](crate::CaptureOptions::lenient). Nothing excuses
+    /// pageable host memory.
     Error,
 }
 
@@ -80,10 +93,10 @@ pub enum Problem {
         /// The last block that is known to have been there.
         block: Option<BlockInfo>,
     },
-    /// It is one end of a copy, in host memory that the graph does not own.
+    /// It is in host memory that the graph does not own.
     #[non_exhaustive]
     HostMemory {
-        /// The size of the copy.
+        /// The size of the copy, or 0 for any other use.
         bytes: u64,
         /// Whether the memory is page-locked, and so was probably meant for this.
         pinned: bool,
@@ -133,32 +146,50 @@ impl Audit {
         self.severity() < Some(Severity::Warning)
     }
 
-    pub(crate) fn severity(&self) -> Option<Severity> {
+    /// Whether the capture fails. A copy uses its host memory for certain, however `lenient` the capture is.
+    pub(crate) fn fails(&self, lenient: bool) -> bool {
+        let mut errors = self.findings.iter().filter(|finding| finding.severity == Severity::Error);
+        errors.any(|error| !lenient || matches!(error.problem, Problem::HostMemory { .. }))
+    }
+
+    fn severity(&self) -> Option<Severity> {
         self.findings.first().map(|finding| finding.severity)
     }
 }
 
 impl fmt::Display for Audit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { graph, coverage, findings } = self;
+        let Self { graph, coverage, findings, unread } = self;
         let graph = Quoted(graph);
         if *coverage == Coverage::None {
             return write!(f, "graph {graph} has not been audited");
         }
         let (count, noun) = (findings.len(), agree(findings.len(), "finding", "findings"));
         write!(f, "the audit of graph {graph} has {count} {noun}")?;
-        if let Coverage::Partial { unread } = *coverage {
-            let nodes = agree(unread, "node", "nodes");
-            write!(
-                f,
-                ", and is partial: the driver does not show the addresses in {unread} {nodes}"
-            )?;
+        if !unread.is_empty() {
+            let count = unread.len();
+            let nodes = agree(count, "node", "nodes");
+            write!(f, ", and is partial: it cannot follow the addresses in {count} {nodes}")?;
         }
         list(f, findings)?;
+        list(f, unread)?;
         let mut help: Vec<_> = findings.iter().map(|finding| finding.problem.help()).collect();
+        if !unread.is_empty() {
+            help.push("call `address_on` in the capture for each buffer that such a node uses");
+        }
         help.sort_unstable();
         help.dedup();
         help.into_iter().try_for_each(|help| write!(f, "\nhelp: {help}"))
+    }
+}
+
+impl fmt::Display for UnreadNode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "node {} ({}) may use memory that the audit cannot see",
+            self.node, self.operation
+        )
     }
 }
 
@@ -193,10 +224,14 @@ impl fmt::Display for Finding {
                 block
             }
             Problem::HostMemory { bytes, pinned } => {
-                let (bytes, kind) = (Bytes(*bytes), if *pinned { "pinned" } else { "pageable" });
+                write!(f, ") {uses} ")?;
+                if *bytes > 0 {
+                    write!(f, "{} of ", Bytes(*bytes))?;
+                }
+                let kind = if *pinned { "pinned" } else { "pageable" };
                 return write!(
                     f,
-                    ") uses {bytes} of {kind} host memory at {address:#x}, which the graph does not own"
+                    "{kind} host memory at {address:#x}, which the graph does not own"
                 );
             }
             Problem::MemoryNode { bytes } => {

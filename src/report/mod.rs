@@ -12,7 +12,7 @@ mod retained;
 use std::fmt;
 use std::panic::Location;
 
-pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity, Upload};
+pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity, UnreadNode, Upload};
 pub use block::{BlockInfo, Frame};
 pub use corruption::{Corruption, Fault, FaultKind};
 pub use estimate::{Estimate, Share};

@@ -279,6 +279,27 @@ suite! {
         assert_holds(&output, &rig.stream, 7);
     }
 
+    fn a_lenient_capture_does_not_excuse_pageable_host_memory(rig: &Rig) {
+        let values = vec![7; KIB];
+        let target = rig.buffer(KIB);
+        let audit = refused(rig.pool.capture_with(&rig.stream, CaptureOptions::default().lenient(true), |_| {
+            // SAFETY: the graph is never replayed.
+            unsafe { rig.stream.copy_from_host(target.address(), &values[..]) }
+        }));
+        assert!(matches!(only(&audit.findings).problem, Problem::HostMemory { pinned: false, .. }), "{audit}");
+    }
+
+    fn a_pointer_into_another_devices_block_makes_the_audit_partial(rig: &Rig) {
+        Rig::run(graphpool::Device::host(Default::default()), |other| {
+            let elsewhere = other.buffer(KIB);
+            let (graph, ()) = rig.pool.capture(&rig.stream, |_| {
+                rig.launch_idle([elsewhere.address(), 0]);
+                Ok(())
+            }).unwrap();
+            assert!(matches!(graph.audit().coverage, Coverage::Partial { unread: 1, .. }));
+        });
+    }
+
     fn an_attached_capture_is_audited_before_its_end_or_after_ours(rig: &Rig) {
         for finish_first in [true, false] {
             let input = rig.filled(KIB, 7);
@@ -342,6 +363,7 @@ suite! {
                 let (graph, _) = capture_copy(rig, input.address(), KIB, || drop(input)).unwrap();
                 assert!(matches!(graph.audit().coverage, Coverage::Partial { unread: 1, .. }));
                 assert!(graph.audit().to_string().contains("is partial"));
+                assert_eq!(graph.audit().unread[0].to_string(), "node 0 (kernel mix) may use memory that the audit cannot see");
                 assert_eq!(graph.pins().len(), 1, "what was freed meanwhile is kept, in case");
             });
             assert_eq!(logged, 1);

@@ -32,10 +32,12 @@ macro_rules! suite {
 mod allocation;
 mod attach;
 mod audit;
+mod audit_reach;
 mod bad_input;
 mod branches;
 mod capture;
 mod checkpoints;
+mod conditionals;
 mod cudarc_streams;
 mod exit;
 mod foreign_nodes;
@@ -98,6 +100,7 @@ const ON_BOTH: &[&[Test]] = &[
     branches::TESTS,
     capture::TESTS,
     checkpoints::TESTS,
+    conditionals::TESTS,
     exit::TESTS,
     forks::TESTS,
     guards::TESTS,
@@ -126,8 +129,13 @@ const ON_BOTH: &[&[Test]] = &[
     warm_ups::TESTS,
 ];
 
-const ON_GPU: &[&[Test]] =
-    &[cudarc_streams::TESTS, foreign_nodes::TESTS, no_compiler::TESTS, typed::TESTS];
+const ON_GPU: &[&[Test]] = &[
+    audit_reach::TESTS,
+    cudarc_streams::TESTS,
+    foreign_nodes::TESTS,
+    no_compiler::TESTS,
+    typed::TESTS,
+];
 
 fn main() {
     if let [_, first, device, ending] = &std::env::args().collect::<Vec<_>>()[..]

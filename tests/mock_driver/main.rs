@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use graphpool::report::{Audit, Coverage, Severity};
 use graphpool::{Allocator, Checks, Device, Result};
 
 /// Runs the calling test again in a process that has the mock as its driver, where it runs `body`.
@@ -95,4 +96,60 @@ fn a_graph_keeps_the_priorities_of_its_nodes() {
     if let Some(printed) = on_mock_driver(allocate_and_upload_with_full_checks) {
         assert!(printed.contains("instantiated with flags 8\n"), "{printed}");
     }
+}
+
+/// The audit of the graph that the mock makes up for this test, and whether that pins the only block.
+fn audit_made_up_graph() -> Result<(Audit, bool)> {
+    let alloc = Allocator::new(&Device::cuda(0)?);
+    alloc.set_checks(Checks::Audit);
+    let stream = alloc.device().new_stream()?;
+    let block = alloc.allocate(4096, &stream)?;
+    let (graph, ()) = alloc.private_pool().capture(&stream, |_| Ok(()))?;
+    Ok((graph.audit().clone(), graph.is_pinning(&block)))
+}
+
+fn expect_the_block_to_be_kept() -> Result<()> {
+    let (audit, is_pinning) = audit_made_up_graph()?;
+    assert!(is_pinning && audit.is_clean() && audit.coverage == Coverage::Complete, "{audit}");
+    Ok(())
+}
+
+#[test]
+fn a_pointer_in_a_packed_struct_keeps_its_block() {
+    on_mock_driver(expect_the_block_to_be_kept);
+}
+
+#[test]
+fn a_texture_keeps_its_block() {
+    on_mock_driver(expect_the_block_to_be_kept);
+}
+
+#[test]
+fn a_memory_operation_keeps_its_block() {
+    on_mock_driver(expect_the_block_to_be_kept);
+}
+
+#[test]
+fn a_kernel_and_a_memset_on_pinned_host_memory_are_warned_of() {
+    on_mock_driver(|| {
+        let (audit, _) = audit_made_up_graph()?;
+        let severities: Vec<_> = audit.findings.iter().map(|finding| finding.severity).collect();
+        assert_eq!(severities, [Severity::Warning; 2]);
+        assert_eq!(
+            audit.findings[0].to_string(),
+            "node 0 (kernel made_up, parameter 0) uses pinned host memory at 0x7000000, which the graph does not own"
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn unread_nodes_are_listed() {
+    on_mock_driver(|| {
+        let (audit, _) = audit_made_up_graph()?;
+        assert!(matches!(audit.coverage, Coverage::Partial { unread: 2, .. }));
+        let lines = "node 0 (a conditional node) may use memory that the audit cannot see\n  node 1 (an unknown kind";
+        assert!(audit.to_string().contains(lines), "{audit}");
+        Ok(())
+    });
 }

@@ -118,6 +118,7 @@ calls! {
     fn cuMemHostAlloc(start: *mut *mut c_void, len: usize, flags: u32);
     fn cuIpcGetMemHandle(handle: *mut CUipcMemHandle, address: u64);
     fn cuPointerGetAttributes(count: u32, attributes: *mut u32, values: *mut *mut c_void, address: u64);
+    fn cuTexObjectGetResourceDesc(resource: *mut c_void, texture: u64);
 
     fn cuMemsetD8Async(to: u64, byte: u8, len: usize, stream: CUstream);
     fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, len: usize, stream: CUstream);
@@ -220,5 +221,6 @@ calls! {
     fn cuGraphMemsetNodeGetParams(node: CUgraphNode, answer: *mut c_void);
     fn cuGraphHostNodeGetParams(node: CUgraphNode, answer: *mut c_void);
     fn cuGraphMemAllocNodeGetParams(node: CUgraphNode, answer: *mut c_void);
+    fn cuGraphBatchMemOpNodeGetParams(node: CUgraphNode, answer: *mut c_void);
     fn cuGraphMemFreeNodeGetParams(node: CUgraphNode, address: *mut u64);
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
 
 use super::calls;
+use super::code::Code;
 use crate::device::{DeviceResult, PAGE, Residence};
 use crate::sync::atomic::{AtomicU64, Ordering};
 
@@ -58,6 +59,19 @@ pub(super) fn residence(address: u64) -> DeviceResult<Residence> {
         _ if kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32 => Residence::PinnedHost,
         _ => Residence::Device,
     })
+}
+
+/// The address of the memory behind `handle`, if that is a texture object and is not on a CUDA array.
+pub(super) fn behind_texture(handle: u64) -> Option<u64> {
+    use sys::CUresourcetype::{CU_RESOURCE_TYPE_LINEAR, CU_RESOURCE_TYPE_PITCH2D};
+    // A `CUDA_RESOURCE_DESC` begins with its type, and for both of these an address follows.
+    let mut resource = [0u64; size_of::<sys::CUDA_RESOURCE_DESC>() / size_of::<u64>()];
+    // SAFETY: `resource` outlives the call. A handle that names no texture is an invalid value.
+    let code = unsafe { calls::cuTexObjectGetResourceDesc(resource.as_mut_ptr().cast(), handle) };
+    let has_address = [CU_RESOURCE_TYPE_LINEAR, CU_RESOURCE_TYPE_PITCH2D]
+        .into_iter()
+        .any(|kind| resource[0] as u32 == kind as u32);
+    (code == Code::SUCCESS && has_address).then_some(resource[1])
 }
 
 pub(super) fn map(device: CUdevice, span: Range<u64>) -> DeviceResult<()> {

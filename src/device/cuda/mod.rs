@@ -142,6 +142,11 @@ impl Backend for Cuda {
         memory::residence(address)
     }
 
+    fn behind_texture(&self, handle: u64) -> DeviceResult<Option<u64>> {
+        let _context = self.enter()?;
+        Ok(memory::behind_texture(handle))
+    }
+
     fn create_stream(&self) -> DeviceResult<RawStream> {
         let _context = self.enter()?;
         let mut stream = null_mut();

@@ -9,7 +9,9 @@ use cudarc::driver::sys::{self, CUfunction, CUgraph, CUgraphNode, CUmemorytype};
 
 use super::code::Code;
 use super::{Cuda, calls, memory};
-use crate::device::blueprint::{CopyEnd, Copying, EdgeData, Fill, Launch, Role, Signature, Step};
+use crate::device::blueprint::{
+    CopyEnd, Copying, EdgeData, Fill, Launch, MemoryOperation, Role, Signature, Step,
+};
 use crate::device::guards::gp_check;
 use crate::device::reading::{Reading, Vertex};
 use crate::device::{Check, DeviceResult, Residence};
@@ -71,8 +73,40 @@ struct CopyNodeEnd {
     strides: [u64; 2],
 }
 
+/// A `CUDA_BATCH_MEM_OP_NODE_PARAMS`.
+#[repr(C)]
+struct BatchNode {
+    _context: u64,
+    count: u32,
+    entries: *const BatchEntry,
+    _flags: u32,
+}
+
+/// A `CUstreamBatchMemOpParams`. A write or a wait has the last three fields, and a barrier has its flags
+/// in the second.
+#[repr(C)]
+struct BatchEntry {
+    kind: u32,
+    barrier_flags: u32,
+    address: u64,
+    value: u64,
+    flags: u32,
+    _rest: [u32; 5],
+}
+
+/// The values of `CUstreamBatchMemOpType`. A newer driver may give others.
+mod operation {
+    pub const WAIT_32: u32 = 1;
+    pub const WRITE_32: u32 = 2;
+    pub const FLUSH: u32 = 3;
+    pub const WAIT_64: u32 = 4;
+    pub const WRITE_64: u32 = 5;
+    pub const BARRIER: u32 = 6;
+}
+
 const _: () = {
     use std::mem::offset_of;
+    assert!(size_of::<BatchEntry>() == size_of::<sys::CUstreamBatchMemOpParams>());
     assert!(size_of::<CopyNode>() == size_of::<sys::CUDA_MEMCPY3D>());
     assert!(offset_of!(CopyNode, from.host) == offset_of!(sys::CUDA_MEMCPY3D, srcHost));
     assert!(offset_of!(CopyNode, to.strides) == offset_of!(sys::CUDA_MEMCPY3D, dstPitch));
@@ -203,8 +237,8 @@ impl Reader<'_> {
                 })
             }
             kind::HOST => {
-                let [function, _argument] = get!(cuGraphHostNodeGetParams(node) as [u64; 2])?;
-                Step::HostCall(function)
+                let [function, argument] = get!(cuGraphHostNodeGetParams(node) as [u64; 2])?;
+                Step::HostCall { function, argument }
             }
             kind::ALLOCATE => {
                 let answer =
@@ -220,7 +254,10 @@ impl Reader<'_> {
             kind::RECORD_EVENT => Step::Plain("a record of an event"),
             kind::SIGNAL_SEMAPHORE => Step::Plain("a signal to a semaphore"),
             kind::WAIT_SEMAPHORE => Step::Plain("a wait for a semaphore"),
-            kind::MEMORY_OPERATIONS => Step::Unread("a batch of memory operations"),
+            kind::MEMORY_OPERATIONS => match memory_operations_of(node) {
+                Some(batch) => Step::MemoryOperations(batch),
+                None => Step::Unread("a batch of memory operations"),
+            },
             kind::CONDITIONAL => Step::Unread("a conditional node"),
             _ => Step::Unread("an unknown kind of node"),
         };
@@ -272,6 +309,31 @@ impl Reader<'_> {
         let KernelNode { grid, block, shared_bytes, .. } = launch;
         let launch = Launch { kernel, grid, block, shared_bytes, parameters };
         Ok(self.reading.add_step(Step::Launch(launch)))
+    }
+}
+
+/// `None` if the driver does not show them, or one is of a kind that we do not know.
+fn memory_operations_of(node: CUgraphNode) -> Option<Box<[MemoryOperation]>> {
+    let batch = get!(cuGraphBatchMemOpNodeGetParams(node) as BatchNode).ok()?;
+    if batch.entries.is_null() {
+        return None;
+    }
+    // SAFETY: the node owns an array of `count` entries.
+    let entries = unsafe { std::slice::from_raw_parts(batch.entries, batch.count as usize) };
+    entries.iter().map(BatchEntry::read).collect()
+}
+
+impl BatchEntry {
+    fn read(&self) -> Option<MemoryOperation> {
+        use operation::*;
+        let (flags, address, value) = match self.kind {
+            WAIT_32 | WRITE_32 => (self.flags, self.address, u64::from(self.value as u32)),
+            WAIT_64 | WRITE_64 => (self.flags, self.address, self.value),
+            FLUSH | BARRIER => (self.barrier_flags, 0, 0),
+            _ => return None,
+        };
+        let is_write = matches!(self.kind, WRITE_32 | WRITE_64);
+        Some(MemoryOperation { kind: [self.kind, flags], address, value, is_write })
     }
 }
 

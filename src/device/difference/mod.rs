@@ -10,7 +10,9 @@ use std::ops::Range;
 
 use host_pointers::HostPointers;
 
-use super::blueprint::{CopyEnd, Copying, Edge, EdgeData, Fill, Launch, Role, Step};
+use super::blueprint::{
+    CopyEnd, Copying, Edge, EdgeData, Fill, Launch, MemoryOperation, Role, Step,
+};
 use super::{Blueprint, Device};
 
 /// Gives the bytes at a span of host memory, if a graph owns them.
@@ -108,6 +110,9 @@ impl Blueprint {
                 on_device.map(|end| end.span(copy.extent).start).collect()
             }
             Step::Fill(fill) => vec![fill.address],
+            Step::MemoryOperations(batch) => {
+                batch.iter().map(|operation| operation.address).filter(|&at| at != 0).collect()
+            }
             _ => Vec::new(),
         }
     }
@@ -119,7 +124,10 @@ impl Comparison<'_, '_> {
             [Step::Launch(before), Step::Launch(after)] => self.launches([before, after]),
             [Step::Copy(before), Step::Copy(after)] => self.copies([before, after]),
             [Step::Fill(before), Step::Fill(after)] => self.fills([before, after]),
-            [Step::HostCall(before), Step::HostCall(after)] => {
+            [Step::MemoryOperations(before), Step::MemoryOperations(after)] => {
+                self.batches([before, after])
+            }
+            [Step::HostCall { function: before, .. }, Step::HostCall { function: after, .. }] => {
                 self.addresses("the function", [*before, *after])
             }
             [Step::Allocation(before), Step::Allocation(after)] => {
@@ -248,6 +256,15 @@ impl Comparison<'_, '_> {
             return Ok(());
         }
         differ("the value", fills.map(|fill| values::show(&fill.value.to_le_bytes())))
+    }
+
+    fn batches(&self, batches: [&[MemoryOperation]; 2]) -> Same {
+        equal("the number of operations", batches.map(<[_]>::len))?;
+        batches[0].iter().zip(batches[1]).try_for_each(|(before, after)| {
+            equal("the kind of operation", [before.kind, after.kind])?;
+            self.addresses("the address", [before.address, after.address])?;
+            equal("the value", [before.value, after.value])
+        })
     }
 
     fn addresses(&self, part: &str, addresses: [u64; 2]) -> Same {

@@ -8,6 +8,7 @@
 //! | an earlier output of its pool | keeps those bytes mapped, and checks that output at each replay |
 //! | a block of another pool | pins it |
 //! | a pool's free memory | has a finding |
+//! | pinned host memory that it does not own | has a finding |
 //!
 //! The audit looks at each block of the lanes that the graph points into, apart from its own scratch.
 
@@ -21,7 +22,7 @@ use crate::device::{Contents, Operation, Residence, Word};
 use crate::pool::engine::PoolHandle;
 use crate::pool::lane::{Lane, LaneRef, PoolParts, Reason, Route, directory};
 use crate::pool::memory::{BlockCopy, Memory, Slot, Symbols};
-use crate::report::{Audit, Coverage, Finding, Problem, Severity};
+use crate::report::{Audit, Coverage, Finding, Problem, Severity, UnreadNode};
 
 /// Audits the graph of one open recording.
 pub(super) struct Auditor<'a> {
@@ -48,25 +49,42 @@ impl Dangling {
     }
 }
 
+/// What became of a graph's words.
+struct Resolved {
+    dangling: Vec<Dangling>,
+    /// The words that point into pinned host memory.
+    on_host: Vec<Word>,
+    /// The nodes with a word in another device's memory, or one that the device could not be asked about.
+    unread: Vec<usize>,
+}
+
+/// No system has smaller pages, so the addresses within one of these are all pinned or all not.
+const HOST_PAGE: u64 = 4096;
+
 impl Auditor<'_> {
     /// Pins what the graph's `contents` point into, and reports what they should not point into.
     pub(super) fn audit(&self, name: &str, contents: Option<&Contents>) -> Audit {
         let graph = name.to_owned();
         let Some(contents) = contents else {
-            return Audit { graph, coverage: Coverage::None, findings: Vec::new() };
+            return Audit {
+                graph,
+                coverage: Coverage::None,
+                findings: Vec::new(),
+                unread: Vec::new(),
+            };
         };
         let mut symbols = Symbols::default();
         let mut findings = Vec::new();
-        for Dangling { word, severity, pool, block } in self.resolve(contents) {
+        let Resolved { dangling, on_host, mut unread } = self.resolve(contents);
+        for Dangling { word, severity, pool, block } in dangling {
             let block = block.map(|block| symbols.block(block));
             let problem = match pool {
                 Some(pool) => Problem::OtherPool { pool, block },
                 None => Problem::Freed { block },
             };
-            let finding = finding(contents, severity, problem, word.node(), word.value);
-            findings.push(Finding { parameter: word.parameter.map(usize::from), ..finding });
+            findings.push(finding_for_word(contents, severity, problem, word));
         }
-        findings.extend(self.unowned_host_memory(contents));
+        findings.extend(self.unowned_host_memory(contents, on_host));
         for (node, operation) in contents.nodes.iter().enumerate() {
             if let Operation::Allocation(bytes) = *operation {
                 let problem = Problem::MemoryNode { bytes };
@@ -76,7 +94,13 @@ impl Auditor<'_> {
         findings
             .sort_by_key(|finding| (Reverse(finding.severity), finding.node, finding.parameter));
 
-        let coverage = match contents.unread {
+        unread.extend(&contents.unread);
+        unread.sort_unstable();
+        unread.dedup();
+        let describe =
+            |node: usize| UnreadNode { node, operation: contents.nodes[node].to_string() };
+        let unread: Vec<_> = unread.into_iter().map(describe).collect();
+        let coverage = match unread.len() {
             0 => Coverage::Complete,
             unread => Coverage::Partial { unread },
         };
@@ -85,25 +109,34 @@ impl Auditor<'_> {
         {
             recording.set_audited();
         }
-        Audit { graph, coverage, findings }
+        Audit { graph, coverage, findings, unread }
     }
 
-    /// A finding for each copy from or to host memory that the graph does not own.
-    fn unowned_host_memory(&self, contents: &Contents) -> Vec<Finding> {
+    /// A finding for each copy, and each of the words `on_host`, whose host memory the graph does not own.
+    fn unowned_host_memory(&self, contents: &Contents, on_host: Vec<Word>) -> Vec<Finding> {
         let owned = self.pool.lock().pool().recording().map(|open| open.host_memory().clone());
         let owned = owned.unwrap_or_default();
         let unowned = contents.host_copies.iter().filter(|copy| owned.gaps(&copy.span).count() > 0);
-        let describe = unowned.map(|copy| {
+        let copies = unowned.map(|copy| {
             let severity = if copy.pinned { Severity::Warning } else { Severity::Error };
             let bytes = copy.span.end - copy.span.start;
             let problem = Problem::HostMemory { bytes, pinned: copy.pinned };
             finding(contents, severity, problem, copy.node, copy.span.start)
         });
-        describe.collect()
+        let words = on_host.into_iter().filter(|word| !owned.contains(&word.value)).map(|word| {
+            let severity = if word.certain { Severity::Warning } else { Severity::Possible };
+            finding_for_word(
+                contents,
+                severity,
+                Problem::HostMemory { bytes: 0, pinned: true },
+                word,
+            )
+        });
+        copies.chain(words).collect()
     }
 
     /// Has the graph keep each block that it points into, and returns the words that point at none.
-    fn resolve(&self, contents: &Contents) -> Vec<Dangling> {
+    fn resolve(&self, contents: &Contents) -> Resolved {
         let stale = self.pool.lock().guards().stale_uses(self.pool.shared().guard_log(), contents);
         let mut dangling: Vec<_> =
             stale.into_iter().map(|(word, block)| Dangling::freed(word, block)).collect();
@@ -111,26 +144,42 @@ impl Auditor<'_> {
         dangling.dedup_by_key(|found| found.word.value);
 
         let device = self.pool.shared().device();
-        let was_ours_and_has_gone = |word: &&Word| {
-            word.certain
-                && directory::was_released(word.value)
-                && device.residence(word.value) == Ok(Residence::Unknown)
-        };
+        let mut resolved = Resolved { dangling, on_host: Vec::new(), unread: Vec::new() };
         let mut by_lane = AHashMap::<LaneRef, Vec<Word>>::new();
         for (lane, words) in directory::divide(&distinct_words(contents), |word| word.value) {
             if let Some(lane) = lane {
                 by_lane.entry(lane).or_default().extend(words);
             } else {
-                let gone = words.iter().filter(was_ours_and_has_gone);
-                dangling.extend(gone.map(|&word| Dangling::freed(word, None)));
+                self.resolve_outside(words, &mut resolved);
             }
         }
         for (lane, words) in by_lane {
-            if let Some(mut lane) = lane.lock().filter(|lane| lane.shared().device() == device) {
-                self.resolve_in(&mut lane, words, &mut dangling);
+            let Some(mut lane) = lane.lock() else { continue };
+            if lane.shared().device() == device {
+                self.resolve_in(&mut lane, words, &mut resolved.dangling);
+            } else {
+                resolved.unread.extend(words.iter().filter(|word| word.certain).map(Word::node));
             }
         }
-        dangling
+        resolved
+    }
+
+    /// `words` ascend, and lie in no lane's regions.
+    fn resolve_outside(&self, words: &[Word], resolved: &mut Resolved) {
+        let device = self.pool.shared().device();
+        for in_page in words.chunk_by(|one, next| one.value / HOST_PAGE == next.value / HOST_PAGE) {
+            match device.residence(in_page[0].value) {
+                Ok(Residence::Device) => {}
+                Ok(Residence::PinnedHost) => resolved.on_host.extend(in_page),
+                Ok(Residence::Unknown) => {
+                    let was_ours =
+                        |word: &&Word| word.certain && directory::was_released(word.value);
+                    let gone = in_page.iter().filter(was_ours);
+                    resolved.dangling.extend(gone.map(|&word| Dangling::freed(word, None)));
+                }
+                Err(_) => resolved.unread.extend(in_page.iter().map(Word::node)),
+            }
+        }
     }
 
     /// `words` ascend, and lie in the regions of `lane`.
@@ -219,6 +268,16 @@ fn finding(
 ) -> Finding {
     let operation = contents.nodes[node].to_string();
     Finding { severity, problem, node, operation, parameter: None, address }
+}
+
+fn finding_for_word(
+    contents: &Contents,
+    severity: Severity,
+    problem: Problem,
+    word: Word,
+) -> Finding {
+    let parameter = word.parameter.map(usize::from);
+    Finding { parameter, ..finding(contents, severity, problem, word.node(), word.value) }
 }
 
 /// One word for each address, in ascending order. That is the address's first certain use if it has one.

@@ -15,7 +15,7 @@ use crate::pool::options::Checks;
 use crate::pool::private::{
     Constant, Kind, Lease, Lifetimes, Opening, Outcome, PlannedOffsets, Recording, Writer,
 };
-use crate::report::{Audit, Coverage, Severity};
+use crate::report::{Audit, Coverage};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -215,7 +215,7 @@ impl Recorder {
             self.excuse_forks();
         }
         self.check()?;
-        if audit.severity() == Some(Severity::Error) && !lenient {
+        if audit.fails(lenient) {
             return Err(Error::Audit(Box::new(audit)));
         }
         let wants_audit = kind != Kind::WarmUp && !is_rehearsal && self.checks > Checks::Off;

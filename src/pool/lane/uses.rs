@@ -83,6 +83,13 @@ impl Lane {
                 route.pin(block, &mut self.memory, Reason::Used);
             }
         }
+        for route in self.shared.routes().enclosing(&status) {
+            if route.target().lane == self.this {
+                kind = UseKind { is_own: true, runs: false };
+            } else {
+                route.pin(block, &mut self.memory, Reason::Possible);
+            }
+        }
         kind
     }
 
@@ -130,6 +137,11 @@ impl Lane {
             return;
         }
         let block = self.block_ref(slot);
+        for route in status.iter().flat_map(|status| self.shared.routes().enclosing(status)) {
+            if route.target().lane != self.this {
+                route.pin(block, &mut self.memory, Reason::Freed);
+            }
+        }
         for route in self.shared.routes().all().iter() {
             let may_be_in = match &status {
                 Some(status) => route.may_have(status),

@@ -14,7 +14,7 @@ pub(crate) use route::{Match, Route, Target};
 use smallvec::SmallVec;
 
 use super::LaneRef;
-use crate::device::{CaptureId, Stream, StreamKey};
+use crate::device::{CaptureId, CaptureStatus, DeviceResult, Stream, StreamKey};
 use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use crate::sync::{ReadGuard, RwLock, per_thread, rank};
 
@@ -58,6 +58,22 @@ impl Routes {
         action: impl FnOnce(&Route) -> T,
     ) -> Option<T> {
         self.all().iter().find(|route| route.leads_to(lane, graph)).map(|route| action(route))
+    }
+
+    /// The open captures that a stream with this `status` may be capturing a conditional body for.
+    ///
+    /// A body has a capture of its own, and the driver does not say whose it is. So any capture that has
+    /// no pool is taken for a body of those that this thread has open.
+    pub(crate) fn enclosing(
+        &self,
+        status: &DeviceResult<CaptureStatus>,
+    ) -> SmallVec<[Arc<Route>; 1]> {
+        let Ok(CaptureStatus::Active(capture)) = *status else { return SmallVec::new() };
+        let open = self.all();
+        if open.iter().any(|route| route.capture() == Some(capture)) {
+            return SmallVec::new();
+        }
+        open.iter().filter(|route| route.is_capture_by_this_thread()).cloned().collect()
     }
 
     /// Opens a route. If its capture has one already, this says where that leads instead.
