@@ -1,7 +1,9 @@
 //! The crate's one error type.
 
 use crate::device::DeviceError;
-use crate::report::{Audit, Bytes, Corruption, LeakReport, OutOfMemory, Overwritten, Retained};
+use crate::report::{
+    Audit, Bytes, Corruption, Divergence, LeakReport, OutOfMemory, Overwritten, Retained, Work,
+};
 
 /// The result of a graphpool call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -30,6 +32,23 @@ pub enum Error {
     /// once, and the call that reports it has done nothing else.
     #[error("{0}")]
     Corruption(Box<Corruption>),
+
+    /// Verification has found that a closure's work changes from one call to the next.
+    #[error("{0}")]
+    Diverged(Box<Divergence>),
+
+    /// A tree's closure has used one of its inputs directly, as well as the copy that it was given, and has
+    /// written to one of the two.
+    #[error(
+        "the closure of {key} uses input {index} both directly and through its argument, and writes to it\nnote: the call's work has run, but on a copy that did not show that write\nhelp: pass it as `Input::fixed`, which the tree does for this key from now on"
+    )]
+    #[non_exhaustive]
+    InputUsedTwice {
+        /// The call's key.
+        key: String,
+        /// The input's place among the call's inputs, from 0.
+        index: usize,
+    },
 
     /// A leak scope has ended with more memory in use than it began with.
     #[error("{0}")]
@@ -127,7 +146,7 @@ pub enum Error {
     },
 
     /// A set, or a frozen tree, has no graph for a call. Nothing has run.
-    #[error("there is no graph for {key}: {reason}")]
+    #[error("there is no graph for {key}: {reason}\nnote: the call's work has not run")]
     #[non_exhaustive]
     NoGraph {
         /// The key, as `Debug` writes it.
@@ -242,6 +261,13 @@ pub enum Error {
     )]
     UserCapturing,
 
+    /// Memory was asked for in a capture that has no pool. Once freed it would go to other work, while
+    /// the graph could still use it.
+    #[error(
+        "cannot allocate in a capture that has no pool\nhelp: call `Pool::attach` just after beginning the capture, or let `Pool::capture` begin it"
+    )]
+    NoPool,
+
     /// The call needs a stream that is capturing.
     #[error("the stream is not capturing")]
     NotCapturing,
@@ -289,6 +315,20 @@ impl Error {
     /// Wraps any error, so that a capture's closure can return it.
     pub fn other(error: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
         Self::Other(error.into())
+    }
+
+    /// Has a report say how much of a tree's call has run.
+    pub(crate) fn with_work(mut self, work: Work) -> Self {
+        match &mut self {
+            Self::OutOfMemory(report) => report.work = Some(work),
+            Self::Audit(report) => report.work = Some(work),
+            Self::Leak(report) => report.work = Some(work),
+            Self::Overwritten(report) => report.work = Some(work),
+            Self::Corruption(report) => report.work = Some(work),
+            Self::Diverged(report) => report.work = Some(work),
+            _ => {}
+        }
+        self
     }
 }
 

@@ -122,6 +122,11 @@ pub(super) struct Edge {
 pub(super) struct EdgeData(pub [u8; 8]);
 
 impl Blueprint {
+    /// How many of the nodes are the user's.
+    pub(crate) fn nodes(&self) -> usize {
+        self.steps.len()
+    }
+
     /// The host memory that this takes.
     pub(crate) fn host_bytes(&self) -> u64 {
         let behind_steps = self.steps.iter().map(|step| match step {
@@ -140,11 +145,6 @@ impl Blueprint {
             + self.parameters.capacity()
             + self.edges.capacity() * size_of::<Edge>();
         bytes as u64
-    }
-
-    /// How many nodes have parameters that could not be read.
-    pub(crate) fn unread(&self) -> usize {
-        self.steps.iter().filter(|step| step.is_unread()).count()
     }
 
     pub(super) fn operation(&self, step: &Step) -> Operation {

@@ -232,6 +232,10 @@ impl CapturedGraph {
         &self.blueprint
     }
 
+    pub(crate) fn into_blueprint(self) -> Blueprint {
+        self.blueprint
+    }
+
     pub(crate) fn instantiate(self) -> DeviceResult<(RawGraph, Blueprint)> {
         Ok((self.template.instantiate()?, self.blueprint))
     }

@@ -37,7 +37,6 @@ pub(crate) use contents::{Contents, Operation, Residence, Watch, Word};
 #[cfg(feature = "hook")]
 pub(crate) use cuda::{context_of_stream, current_context, ordinal_of_context};
 pub(crate) use dependencies::{Dependency, Node, Nodes};
-pub(crate) use difference::{Difference, HostBytes};
 pub(crate) use error::DeviceResult;
 pub use error::{DeviceError, DeviceErrorKind};
 pub(crate) use fence::{BoundStream, Fence, Patience};

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::pool::Balance;
 use crate::report::Retained;
 use crate::{Allocator, Error, Result};
 
@@ -11,7 +10,8 @@ const GRACE: [Duration; 3] =
     [Duration::from_millis(1), Duration::from_millis(5), Duration::from_millis(25)];
 
 impl Allocator {
-    /// Runs `body`, and fails unless the memory in use is then back where it began.
+    /// Runs `body`, and fails if a block or a graph that was made meanwhile still keeps memory. Freeing
+    /// older memory does not make up for that.
     ///
     /// A few counters decide, once the streams that still use dropped memory have been waited for. Cached
     /// memory does not count, and what other threads allocate does. Only a mismatch builds the
@@ -30,12 +30,12 @@ impl Allocator {
     /// # Ok::<(), graphpool::Error>(())
     /// ```
     pub fn leak_scope<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let start = self.balance()?;
+        let start = self.census()?;
         let value = body()?;
         let mut grace = GRACE.into_iter();
-        while self.balance()?.exceeds(&start) {
+        while start.is_exceeded()? {
             let Some(pause) = grace.next() else {
-                return Err(Error::Retained(Box::new(self.retained_since(&start))));
+                return Err(Error::Retained(Box::new(start.retained())));
             };
             crate::sync::thread::sleep(pause);
         }
@@ -44,7 +44,6 @@ impl Allocator {
 
     /// All the memory that a [`trim`](Self::trim) would leave in use, and what holds each part of it.
     pub fn retained(&self) -> Result<Retained> {
-        self.balance()?;
-        Ok(self.retained_since(&Balance::default()))
+        self.all_retained()
     }
 }

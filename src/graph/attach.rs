@@ -48,7 +48,7 @@ impl Pool {
     pub fn attach_with(&self, stream: &Stream, options: CaptureOptions) -> Result<Attachment> {
         self.allocator().device().check_stream(stream)?;
         stream.capture_id()?.ok_or(Error::NotCapturing)?;
-        let capture = Capture::open(self, stream, Kind::Attached, &options, false)?;
+        let capture = Capture::open(self, stream, &options, options.for_recorder(Kind::Attached))?;
         let audited = capture.route()?;
         capture.recorder.lease_to_capture(stream)?;
         Ok(Attachment { capture, audited })

@@ -5,8 +5,8 @@ use std::fmt;
 use bytemuck::Pod;
 
 use super::{CaptureOptions, Claims, Graph, Outputs};
-use crate::device::{CaptureId, CaptureStatus, OwnCapture, Watch};
-use crate::pool::{Kind, Lifetimes, Recorder, RecorderOptions};
+use crate::device::{CaptureId, CaptureStatus, DeviceResult, OwnCapture, Watch, bytes_of};
+use crate::pool::{Kind, Lifetimes, Purpose, Recorder, RecorderOptions};
 use crate::{Buffer, Checks, Error, Pool, Result, Stream};
 
 /// A capture, or a warm-up, that is under way.
@@ -27,13 +27,9 @@ impl Capture {
     pub(super) fn open(
         pool: &Pool,
         stream: &Stream,
-        kind: Kind,
         options: &CaptureOptions,
-        is_rehearsal: bool,
+        recording: RecorderOptions,
     ) -> Result<Self> {
-        let CaptureOptions { stacks, lenient, .. } = *options;
-        let transient = options.transient == Some(true) && kind != Kind::Attached;
-        let recording = RecorderOptions { kind, stacks, lenient, is_rehearsal, transient };
         let recorder = pool.record(Some(stream), options.name.as_deref(), recording)?;
         Ok(Self { recorder, stream: stream.clone(), pool: pool.clone() })
     }
@@ -43,11 +39,12 @@ impl Capture {
         pool: &Pool,
         stream: &Stream,
         options: &CaptureOptions,
-        is_rehearsal: bool,
+        purpose: Purpose,
     ) -> Result<Self> {
         pool.allocator().device().check_stream(stream)?;
         stream.refuse_capture("warm up")?;
-        let capture = Self::open(pool, stream, Kind::WarmUp, options, is_rehearsal)?;
+        let recording = RecorderOptions { purpose, ..options.for_recorder(Kind::WarmUp) };
+        let capture = Self::open(pool, stream, options, recording)?;
         capture.route()?;
         Ok(capture)
     }
@@ -82,6 +79,27 @@ impl Capture {
         if is_broken { Err(Error::EventTracking) } else { Ok(()) }
     }
 
+    /// Calls `instantiate`. For a planned graph, this also says how far the driver's free memory has fallen.
+    pub(super) fn measure_driver_bytes<T>(
+        &self,
+        is_planned: bool,
+        instantiate: impl FnOnce() -> DeviceResult<T>,
+    ) -> Result<(T, Option<u64>)> {
+        let free_bytes = || is_planned.then(|| self.stream.device().free_bytes().ok()).flatten();
+        let before = free_bytes();
+        let graph = instantiate()?;
+        Ok((graph, before.zip(free_bytes()).map(|(before, after)| before.saturating_sub(after))))
+    }
+
+    pub(super) fn warn_if_empty(&self, nodes: usize) {
+        if nodes == 0 {
+            tracing::warn!(
+                graph = &**self.recorder.name(),
+                "the captured graph is empty: was its work sent to another stream?"
+            );
+        }
+    }
+
     /// The stream that the capture began on.
     pub fn stream(&self) -> &Stream {
         &self.stream
@@ -99,14 +117,16 @@ impl Capture {
 
     /// Whether this run is only to learn from, in [`Pool::rehearse`] or a tree's warm-up.
     pub fn is_rehearsal(&self) -> bool {
-        self.recorder.options().is_rehearsal
+        self.recorder.options().purpose == Purpose::Rehearsal
     }
 
     /// Drops an earlier output of the pool, so that this graph can reuse its bytes. A rehearsal leaves it there
     /// for the next run, and plans as if it had gone.
     pub fn release(&self, output: &mut Option<Buffer>) {
+        let is_thrown_away =
+            matches!(self.recorder.options().purpose, Purpose::Rehearsal | Purpose::Trial);
         match output {
-            Some(output) if self.is_rehearsal() => self.recorder.pretend_freed(output),
+            Some(output) if is_thrown_away => self.recorder.pretend_freed(output),
             _ => *output = None,
         }
     }
@@ -132,6 +152,7 @@ impl Capture {
     pub fn keep_host<T>(&self, owner: impl AsRef<[T]> + Send + 'static) {
         let owner = Box::new(owner);
         let memory = (*owner).as_ref().as_ptr_range();
+        self.recorder.add_host_data(memory.start as u64, || bytes_of((*owner).as_ref()));
         self.recorder.keep(owner, memory.start as u64..memory.end as u64);
     }
 
@@ -196,30 +217,20 @@ impl Pool {
         self.allocator().device().check_stream(stream)?;
         stream.check_capturable()?;
         // Each early return, and a panic, rolls back by dropping these two.
-        let capture = Capture::open(self, stream, Kind::Own, &options, false)?;
+        let capture = Capture::open(self, stream, &options, options.for_recorder(Kind::Own))?;
         let driver = OwnCapture::begin(stream, options.mode)?;
         let contents = capture.route()?.and_then(|audited| audited.contents);
 
         let outputs = capture.run(body)?;
 
         let recorder = &capture.recorder;
-        let is_planned = recorder.is_planned();
         let end = || {
-            let free_bytes = || is_planned.then(|| stream.device().free_bytes().ok()).flatten();
-            let before = free_bytes();
-            let raw = driver.end()?;
-            let taken =
-                before.zip(free_bytes()).map(|(before, after)| before.saturating_sub(after));
-            Ok(((raw, taken), contents.clone()))
+            let ended = capture.measure_driver_bytes(recorder.is_planned(), || driver.end())?;
+            Ok((ended, contents.clone()))
         };
         let ((raw, driver_bytes), mut finished) = recorder.finish(&Claims::of(&outputs), end)?;
         let contents = contents.as_ref().and_then(|contents| contents.get());
-        if contents.map_or(raw.nodes(), |contents| contents.nodes.len()) == 0 {
-            tracing::warn!(
-                graph = &**recorder.name(),
-                "the captured graph is empty: was its work sent to another stream?"
-            );
-        }
+        capture.warn_if_empty(contents.map_or(raw.nodes(), |contents| contents.nodes.len()));
         let replayer = recorder.replayer(raw, &mut finished);
         Ok((Graph::new(self, replayer, finished, driver_bytes), outputs))
     }
@@ -244,7 +255,7 @@ impl Pool {
         options: CaptureOptions,
         body: impl FnOnce(&Capture) -> Result<T>,
     ) -> Result<T> {
-        self.run_warm_up(stream, &options, false, body).map(|(outputs, _)| outputs)
+        self.run_warm_up(stream, &options, Purpose::Use, body).map(|(outputs, _)| outputs)
     }
 
     /// A rehearsal that keeps to one stream also returns its blocks' lifetimes.
@@ -252,10 +263,10 @@ impl Pool {
         &self,
         stream: &Stream,
         options: &CaptureOptions,
-        is_rehearsal: bool,
+        purpose: Purpose,
         body: impl FnOnce(&Capture) -> Result<T>,
     ) -> Result<(T, Option<Lifetimes>)> {
-        let capture = Capture::begin_warm_up(self, stream, options, is_rehearsal)?;
+        let capture = Capture::begin_warm_up(self, stream, options, purpose)?;
         let outputs = body(&capture)?;
         let lifetimes = capture.finish_warm_up(&outputs)?;
         Ok((outputs, lifetimes))

@@ -8,6 +8,7 @@ mod rehearsal;
 mod replay;
 mod set;
 mod tree;
+mod unbuilt;
 
 pub use attach::Attachment;
 pub use capture::Capture;

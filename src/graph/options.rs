@@ -1,6 +1,7 @@
 //! The options of one capture.
 
 use crate::CaptureMode;
+use crate::pool::{Kind, RecorderOptions};
 
 /// How to capture one graph.
 #[derive(Clone, Debug)]
@@ -29,6 +30,15 @@ impl Default for CaptureOptions {
 }
 
 impl CaptureOptions {
+    pub(super) fn for_recorder(&self, kind: Kind) -> RecorderOptions {
+        RecorderOptions {
+            stacks: self.stacks,
+            lenient: self.lenient,
+            transient: self.transient == Some(true),
+            ..RecorderOptions::new(kind)
+        }
+    }
+
     /// What reports call the graph; its number in the pool by default.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }

@@ -1,12 +1,14 @@
 //! Planned captures: a rehearsal shows each block's size and lifetime, and the capture follows a plan from that.
 
 use std::fmt;
+use std::panic::Location;
 
+use super::unbuilt::Unbuilt;
 use super::{Capture, CaptureOptions, Claims, Graph, Outputs};
 use crate::device::OwnCapture;
-use crate::pool::{Kind, Lifetimes, Prospect};
+use crate::pool::{Comparison, Kind, Lifetimes, Prospect, Purpose, RecorderOptions};
 use crate::report::Estimate;
-use crate::{Pool, Result, Stream};
+use crate::{Error, Pool, Result, Stream};
 
 /// What one run of a closure has allocated and freed, and the options to capture it with. It holds no device
 /// memory.
@@ -23,7 +25,7 @@ impl Rehearsal {
 }
 
 impl Pool {
-    /// [Rehearses](Self::rehearse) `body`, and then captures it [from that](Self::capture_rehearsed).
+    /// [Rehearses](Self::rehearse) `body`, and then captures it [from that](Self::capture_verified), twice.
     ///
     /// The pool ends up hardly larger than the most that is live at once, and held outputs lie clear of every
     /// other graph's scratch, so that the graphs can replay in any order.
@@ -38,6 +40,7 @@ impl Pool {
     /// assert_eq!(graph.strays(), Some(0));
     /// # Ok::<(), graphpool::Error>(())
     /// ```
+    #[track_caller]
     pub fn capture_planned<T: Outputs>(
         &self,
         stream: &Stream,
@@ -45,7 +48,7 @@ impl Pool {
         mut body: impl FnMut(&Capture) -> Result<T>,
     ) -> Result<(Graph, T)> {
         let rehearsal = self.rehearse(stream, options, &mut body)?;
-        self.capture_rehearsed(stream, &rehearsal, body)
+        self.capture_verified(stream, &rehearsal, body)
     }
 
     /// Runs `body` for real, as [`warm_up`](Self::warm_up) does, notes its blocks, and drops what it returns.
@@ -64,7 +67,7 @@ impl Pool {
         let learnt = if options.dry_rehearsal {
             None
         } else {
-            self.run_warm_up(stream, &options, true, &mut body)?.1
+            self.run_warm_up(stream, &options, Purpose::Rehearsal, &mut body)?.1
         };
         let has_forked = learnt.is_none() && !options.dry_rehearsal;
         let lifetimes = match learnt {
@@ -86,7 +89,9 @@ impl Pool {
         options: &CaptureOptions,
         body: impl FnOnce(&Capture) -> Result<T>,
     ) -> Result<Lifetimes> {
-        let capture = Capture::open(self, stream, Kind::Own, options, true)?;
+        let recording =
+            RecorderOptions { purpose: Purpose::Rehearsal, ..options.for_recorder(Kind::Own) };
+        let capture = Capture::open(self, stream, options, recording)?;
         let _never_ended = OwnCapture::begin(stream, options.mode)?;
         capture.route()?;
         let outputs = capture.run(body)?;
@@ -98,6 +103,8 @@ impl Pool {
     ///
     /// A block that differs from the rehearsal's, or whose place is not free, goes wherever it would with no plan.
     /// That is just as correct, and [`Graph::strays`] counts it. A pool of segments has no plans.
+    ///
+    /// `body` is called once, so this freezes whatever host values it uses.
     pub fn capture_rehearsed<T: Outputs>(
         &self,
         stream: &Stream,
@@ -110,6 +117,36 @@ impl Pool {
             capture.recorder.follow(&rehearsal.lifetimes, rehearsal.holds_outputs())?;
             body(capture)
         })
+    }
+
+    /// Like [`capture_rehearsed`](Self::capture_rehearsed), but captures `body` twice and keeps the second.
+    ///
+    /// If the two differ, `body` uses a host value that changes, such as a counter, and replays would be wrong.
+    /// That is an [`Error::Diverged`].
+    #[track_caller]
+    pub fn capture_verified<T: Outputs>(
+        &self,
+        stream: &Stream,
+        rehearsal: &Rehearsal,
+        mut body: impl FnMut(&Capture) -> Result<T>,
+    ) -> Result<(Graph, T)> {
+        stream.check_capturable()?;
+        let mut capture = |purpose, earlier| {
+            self.trim()?;
+            Unbuilt::capture(self, stream, &rehearsal.options, purpose, earlier, |capture| {
+                capture.recorder.follow(&rehearsal.lifetimes, rehearsal.holds_outputs())?;
+                body(capture)
+            })
+        };
+        let trial = capture(Purpose::Trial, None)?.into_baseline();
+        let second = capture(Purpose::Use, Some(&trial))?;
+        let comparison = second.compare(&trial);
+        self.count_verification(matches!(comparison, Comparison::Differs(_)));
+        if let Comparison::Differs(mut divergence) = comparison {
+            divergence.call = Some(Location::caller());
+            return Err(Error::Diverged(divergence));
+        }
+        second.build().map(|(graph, _, outputs)| (graph, outputs))
     }
 
     /// What the pool will reserve once `rehearsals` have been captured in that order. It trims the pool.

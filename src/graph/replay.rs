@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::pool::{Constant, Finished, Replayer};
+use crate::pool::{Constant, Copies, Finished, Replayer};
 use crate::report::{Audit, Pinned, Upload};
 use crate::{Buffer, Pool, Result, Stream};
 
@@ -36,9 +36,9 @@ impl Graph {
     ///
     /// The run waits for the pool's previous one, and for the streams that have used the pool's outputs
     /// since. It writes this graph's outputs, and any other output that it overwrites becomes an error
-    /// to use. If an output that the graph itself reads is unwritten or overwritten, nothing runs.
+    /// to use. If the graph itself reads a block that is unwritten, overwritten or discarded, nothing runs.
     pub fn replay(&self, stream: &Stream) -> Result<()> {
-        self.replayer.replay(stream, &[], |_, _| ())
+        self.replayer.replay(stream, &Copies::default(), |_, _| ())
     }
 
     /// What was found in the graph's nodes when its capture ended.

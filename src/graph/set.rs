@@ -59,6 +59,7 @@ impl<K: Hash + Eq + Debug, T: Outputs> GraphSet<K, T> {
     }
 
     /// Like [`capture`](Self::capture), as [`Pool::capture_planned`] does it.
+    #[track_caller]
     pub fn capture_planned(
         &mut self,
         key: K,
@@ -74,7 +75,8 @@ impl<K: Hash + Eq + Debug, T: Outputs> GraphSet<K, T> {
         Ok(())
     }
 
-    /// Replays the graph for `key`, and lends its outputs.
+    /// Replays the graph for `key`, and lends its outputs. Those follow every replay of that graph, while a
+    /// clone of one belongs to this replay.
     pub fn replay(&self, key: &K, stream: &Stream) -> Result<&T> {
         let missing = || Error::NoGraph { key: format!("{key:?}"), reason: "it is not in the set" };
         let (graph, outputs) = self.graphs.get(key).ok_or_else(missing)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::capture::uploads;
 use super::engine::{self, AllocatorHandle, Core, Failure, PoolHandle};
-use super::inspect::{self, Balance, FailedRequest, Observer, Observers};
+use super::inspect::{self, Census, FailedRequest, Observer, Observers};
 use super::lane::{self, Shared, Taken, directory};
 use super::memory::Request;
 use super::{Backing, Buffer, Checks, Pool, PoolOptions, Stats};
@@ -89,7 +89,8 @@ impl Allocator {
 
     /// Allocates `bytes` for work on `stream`, aligned to 512 bytes. The contents are arbitrary.
     ///
-    /// If `stream` is capturing into a private pool, the block comes from that pool.
+    /// If `stream` is capturing into a private pool, the block comes from that pool. In a capture that has
+    /// no pool, this is an [`Error::NoPool`].
     #[inline]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Buffer> {
@@ -137,8 +138,11 @@ impl Allocator {
     ///
     /// This is for what is made lazily and meant to last, such as a library's workspace. The leak
     /// check passes over these blocks, and the graph under capture keeps their bytes while it lives.
+    ///
+    /// If that graph is what fills such a block, or `body` queues any work after making it, then using the
+    /// block is an [`Error::Unwritten`] until the graph has replayed.
     pub fn persistent<T>(&self, body: impl FnOnce() -> T) -> T {
-        lane::with_persistent(body)
+        engine::with_persistent(body)
     }
 
     /// Queues a copy of `source` into a new buffer of the default pool, which no replay overwrites.
@@ -154,20 +158,17 @@ impl Allocator {
         copy.copy_from(stream, source).map(|()| copy)
     }
 
-    /// Does [`Buffer::address_on`] for several buffers, with no lock for those that were allocated on
-    /// `stream`.
+    /// Tells, with no lock, which buffers work on `stream` can use without [`Buffer::address_on`]. Those are
+    /// the ones that were allocated there, as long as nothing unusual is going on.
     #[inline]
-    pub(crate) fn addresses_on(&self, stream: &Stream) -> impl Fn(&Buffer) -> Result<u64> {
+    pub(crate) fn needs_no_check_on(&self, stream: &Stream) -> impl Fn(&Buffer) -> bool {
         let shared = self.shared();
         let needs_no_check = !shared.routes().any()
             && !shared.sleep_barrier().has_sleepers()
-            && !shared.has_discarded()
+            && shared.routes().lost_contents() == 0
             && stream.device() == shared.device();
         let home = directory::recent_lane_for(shared.id(), stream.key()).filter(|_| needs_no_check);
-        move |buffer| match buffer.block() {
-            Some(block) if Some(block.lane) == home => Ok(buffer.address()),
-            _ => buffer.address_on(stream),
-        }
+        move |buffer| buffer.block().is_some_and(|block| Some(block.lane) == home)
     }
 
     /// Whether `stream` is capturing, and if it is, whether that is into a pool.
@@ -275,13 +276,13 @@ impl Allocator {
     }
 
     /// Lets go of all that has been dropped, waiting for streams as needed, and counts what is left.
-    pub(crate) fn balance(&self) -> Result<Balance> {
-        Balance::take(self.core())
+    pub(crate) fn census(&self) -> Result<Census<'_>> {
+        Census::take(self.core())
     }
 
-    /// The blocks that have been allocated, and the pools that have grown, since `start`.
-    pub(crate) fn retained_since(&self, start: &Balance) -> Retained {
-        inspect::retained::since(self.core(), start)
+    /// Lets go of all that has been dropped, and describes what is left.
+    pub(crate) fn all_retained(&self) -> Result<Retained> {
+        inspect::retained::all(self.core())
     }
 }
 

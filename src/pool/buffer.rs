@@ -1,15 +1,17 @@
 //! Owning and weak handles to a block.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use smallvec::SmallVec;
 
 use super::engine::disown;
 use super::guards::{CloneId, CloneOrigin};
-use super::lane::{Access, BlockRef, Lane, LaneGuard, LaneRef, Shared, Taken};
+use super::lane::{Access, BlockRef, BlockUse, Lane, LaneGuard, LaneRef, Shared, Taken};
 use super::memory::{BlockId, Extras, Slot};
 use super::options::{Backing, OnSleep};
 use crate::device::{Stream, Transfer};
@@ -20,7 +22,11 @@ use crate::{AddressProblem, Error, Result};
 /// freed when the last clone or view is dropped, which is safe on any thread and at any time.
 ///
 /// The methods that take a stream tell the allocator about that use, and refuse a graph's output that
-/// is unwritten or overwritten. They do not order work between streams: use [`Stream::wait_for`].
+/// is unwritten or overwritten. Those that queue work make it wait for the output's replay. Otherwise they
+/// do not order work between streams: use [`Stream::wait_for`].
+///
+/// The handle that a capture returns follows every replay of its graph. A clone or a view that is made
+/// after a replay belongs to that one, so the next replay makes it an [`Error::Overwritten`] to use.
 pub struct Buffer {
     /// `None` if zero bytes were allocated.
     block: Option<BlockRef>,
@@ -28,6 +34,8 @@ pub struct Buffer {
     len: usize,
     /// For a clone of a guarded block, the entry that says where the clone was made.
     clone_id: Option<CloneId>,
+    /// For a clone of a graph's output, the replay whose result it is.
+    run: Option<NonZeroU64>,
 }
 
 /// A reference to a [`Buffer`] that does not keep it alive. It never comes back to life, not even
@@ -37,6 +45,7 @@ pub struct WeakBuffer {
     block: Option<(LaneRef, BlockId)>,
     address: u64,
     len: usize,
+    run: Option<NonZeroU64>,
 }
 
 /// What another process needs in order to reach a block, by legacy IPC.
@@ -59,6 +68,7 @@ impl Buffer {
             address: taken.map_or(0, |(_, address)| address),
             len,
             clone_id: None,
+            run: None,
         }
     }
 
@@ -110,13 +120,18 @@ impl Buffer {
 
     #[inline]
     fn use_on(&self, stream: &Stream, access: Access) -> Result<()> {
-        self.lock().map_or(Ok(()), |(mut lane, slot)| lane.used(slot, stream, access))
+        let usage = BlockUse { access, address: self.address, len: self.len as u64, run: self.run };
+        self.lock().map_or(Ok(()), |(mut lane, slot)| lane.used(slot, stream, usage))
     }
 
     /// A reference that does not keep the block alive.
     pub fn downgrade(&self) -> WeakBuffer {
-        let block = self.lock().map(|(lane, slot)| (lane.this(), lane.memory().id(slot)));
-        WeakBuffer { block, address: self.address, len: self.len }
+        let mut weak = WeakBuffer { block: None, address: self.address, len: self.len, run: None };
+        if let Some((lane, slot)) = self.lock() {
+            weak.block = Some((lane.this(), lane.memory().id(slot)));
+            weak.run = run_of_new_handle(self.run, &lane, slot);
+        }
+        weak
     }
 
     /// Another owner of the same block, which covers only the bytes at the offsets in `range`.
@@ -137,6 +152,31 @@ impl Buffer {
         self.block.is_some() && self.block == other.block
     }
 
+    /// A value that is equal for the clones and views of one block, and can be sorted.
+    #[inline]
+    pub(crate) fn block_key(&self) -> Option<(u64, Slot)> {
+        self.block.map(|block| (block.lane.number(), block.slot))
+    }
+
+    /// Whether this handle belongs to one replay of a graph.
+    #[inline]
+    pub(crate) fn is_of_one_run(&self) -> bool {
+        self.run.is_some()
+    }
+
+    /// A clone that follows every replay, whichever this handle belongs to.
+    #[track_caller]
+    pub(crate) fn following(&self) -> Buffer {
+        let mut clone = self.clone();
+        clone.run = None;
+        clone
+    }
+
+    /// Whether the block is a private pool's, so that a replay may overwrite it.
+    pub(crate) fn is_output(&self) -> bool {
+        self.lock().is_some_and(|(lane, _)| lane.is_private())
+    }
+
     /// How many clones and views there are, this one included.
     pub(crate) fn owners(&self) -> Option<u64> {
         self.lock().map(|(lane, slot)| lane.memory()[slot].owners)
@@ -144,7 +184,7 @@ impl Buffer {
 
     /// Queues setting every byte to `byte`. This can be captured.
     pub fn fill(&self, stream: &Stream, byte: u8) -> Result<()> {
-        self.while_awake(|| match self.span_to_write(stream)? {
+        use_undisturbed(&[self], stream, || match self.span_to_write(stream)? {
             Some(span) => Ok(stream.fill(span, byte)?),
             None => Ok(()),
         })
@@ -153,7 +193,7 @@ impl Buffer {
     /// Queues a copy from `source`, which must be as long. This can be captured.
     pub fn copy_from(&self, stream: &Stream, source: &Buffer) -> Result<()> {
         self.check_len(source.len)?;
-        self.while_awake(|| {
+        use_undisturbed(&[self, source], stream, || {
             let from = source.address_on(stream)?;
             match self.span_to_write(stream)? {
                 Some(to) => Ok(stream.copy(&[Transfer { to, from }])?),
@@ -166,7 +206,7 @@ impl Buffer {
     pub fn write<T: Pod>(&self, stream: &Stream, values: &[T]) -> Result<()> {
         self.check_len(size_of_val(values))?;
         stream.refuse_capture("write from host memory")?;
-        self.while_awake(|| match self.span_to_write(stream)? {
+        use_undisturbed(&[self], stream, || match self.span_to_write(stream)? {
             Some(span) => Ok(stream.upload(span.start, bytemuck::cast_slice(values))?),
             None => Ok(()),
         })
@@ -180,7 +220,7 @@ impl Buffer {
         self.check_len(count * size_of::<T>())?;
         stream.refuse_capture("read into host memory")?;
         let mut values = bytemuck::zeroed_vec(count);
-        self.while_awake(|| match self.address_on(stream)? {
+        use_undisturbed(&[self], stream, || match self.address_on(stream)? {
             _ if self.is_empty() => Ok(()),
             address => Ok(stream.download(bytemuck::cast_slice_mut(&mut values), address)?),
         })?;
@@ -198,10 +238,10 @@ impl Buffer {
         }
     }
 
-    /// Makes a discarded block usable again, for a kernel or a graph that is about to write it.
+    /// Makes a discarded or unwritten block usable, for a kernel or a graph that is about to write it.
     ///
-    /// There is no need after filling, writing or copying to all of it, or after a replay of the graph
-    /// whose output it is.
+    /// There is no need after filling, writing or copying to all of it, or after a replay of a graph
+    /// that does so or whose output it is.
     pub fn mark_written(&self) {
         if let Some((mut lane, slot)) = self.lock() {
             lane.memory_mut().mark_written(slot);
@@ -230,16 +270,9 @@ impl Buffer {
         self.lock().map(|(lane, _)| lane.shared().clone())
     }
 
-    /// Keeps any sleep from beginning between the check and the work in `body`.
-    fn while_awake(&self, body: impl FnOnce() -> Result<()>) -> Result<()> {
-        let shared = self.shared();
-        let _no_new_sleep = shared.as_ref().map(|shared| shared.sleep_barrier().enter());
-        body()
-    }
-
     /// Notes that `stream` is about to write all of the buffer. Returns its span, unless that is empty.
     fn span_to_write(&self, stream: &Stream) -> Result<Option<Range<u64>>> {
-        self.use_on(stream, Access::Write(self.len as u64))?;
+        self.use_on(stream, Access::Write)?;
         Ok((!self.is_empty()).then(|| self.span()))
     }
 
@@ -259,8 +292,45 @@ impl Clone for Buffer {
     #[track_caller]
     fn clone(&self) -> Self {
         let Some((lane, slot)) = self.lock() else { return Self { clone_id: None, ..*self } };
-        Self { clone_id: add_handle(lane, slot), ..*self }
+        let run = run_of_new_handle(self.run, &lane, slot);
+        Self { clone_id: add_handle(lane, slot), run, ..*self }
     }
+}
+
+/// The replay that a new handle belongs to, when it is made from one that belongs to `run`.
+#[inline]
+fn run_of_new_handle(run: Option<NonZeroU64>, lane: &Lane, slot: Slot) -> Option<NonZeroU64> {
+    let latest = lane.private()?.overwrites().latest_replay_of(slot);
+    // Code under capture stands for all the replays to come, and not for the present moment.
+    run.or_else(|| latest.filter(|_| !lane.shared().routes().is_this_thread_capturing()))
+}
+
+/// Runs `body`, which checks `buffers` and then queues work on them, as one step. No sleep and no replay
+/// of their pools can begin meanwhile, and `stream` first waits for the replays that have begun.
+fn use_undisturbed(
+    buffers: &[&Buffer],
+    stream: &Stream,
+    body: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let mut shared = None;
+    let mut pools = SmallVec::<[_; 2]>::new();
+    for (lane, _) in buffers.iter().filter_map(|buffer| buffer.lock()) {
+        lane.shared().device().check_stream(stream)?;
+        shared.get_or_insert_with(|| lane.shared().clone());
+        pools.extend(lane.private().map(|pool| (pool.order().lock().clone(), lane.this())));
+    }
+    pools.sort_unstable_by_key(|(lock, _)| Arc::as_ptr(lock));
+    pools.dedup_by_key(|(_, lane)| *lane);
+
+    let _no_new_sleep = shared.as_ref().map(|shared| shared.sleep_barrier().enter());
+    let _no_new_run: SmallVec<[_; 2]> =
+        pools.iter().map(|(lock, _)| lock.read_among_others()).collect();
+    if !pools.is_empty() && stream.runs()? {
+        for lane in pools.iter().filter_map(|(_, lane)| lane.lock_pool()) {
+            lane.pool().order().follow_last_run(stream)?;
+        }
+    }
+    body()
 }
 
 /// Counts a new handle as an owner of the block at `slot`. If the block is guarded, this also notes where
@@ -297,7 +367,7 @@ impl WeakBuffer {
         let id = lane.memory().id(slot);
         let block = lane.memory().owned(id)?;
         let len = block.requested as usize;
-        Some(Self { block: Some((lane.this(), id)), address: block.address, len })
+        Some(Self { block: Some((lane.this(), id)), address: block.address, len, run: None })
     }
 
     /// A new owner, if the block still has one. A buffer that has no block never dies.
@@ -307,8 +377,9 @@ impl WeakBuffer {
         let lane = lane.lock()?;
         lane.memory().owned(id)?;
         let block = Some(lane.block_ref(id.slot));
+        let run = run_of_new_handle(self.run, &lane, id.slot);
         let clone_id = add_handle(lane, id.slot);
-        Some(Buffer { block, address: self.address, len: self.len, clone_id })
+        Some(Buffer { block, address: self.address, len: self.len, clone_id, run })
     }
 
     /// Whether `buffer` is the very view that this was made from, given that its block still exists.
@@ -316,6 +387,10 @@ impl WeakBuffer {
     pub(crate) fn is(&self, buffer: &Buffer) -> bool {
         let block = self.block.map(|(lane, id)| BlockRef { lane, slot: id.slot });
         block == buffer.block && self.address == buffer.address && self.len == buffer.len
+    }
+
+    pub(crate) fn is_same_view(&self, other: &Self) -> bool {
+        self.block == other.block && self.address == other.address && self.len == other.len
     }
 
     pub(crate) fn is_alive(&self) -> bool {

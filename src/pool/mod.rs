@@ -45,7 +45,7 @@
 //! 1. an allocator's sleep lock;
 //! 2. an allocator's growth lock;
 //! 3. the device's sleep barrier;
-//! 4. a pool's replay order;
+//! 4. pools' run locks, in order of address;
 //! 5. one lane;
 //! 6. the device's routes;
 //! 7. a route's pins;
@@ -84,12 +84,12 @@ pub use allocator::Allocator;
 pub use buffer::{Buffer, IpcHandle, WeakBuffer};
 pub use capture::Checkpoint;
 pub(crate) use capture::{
-    Claim, Finished, LockedPool, OutputPlace, Prospect, Recorder, RecorderOptions, Replayer,
+    Baseline, Claim, Comparison, Copies, Finished, LockedPool, OutputPlace, Prospect, Recorder,
+    RecorderOptions, Replayer,
 };
-pub(crate) use inspect::Balance;
 pub use inspect::{FailedRequest, Observer};
 pub(crate) use memory::BlockId;
 pub use memory::Stats;
 pub use options::{Backing, Checks, OnSleep, PoolOptions};
-pub(crate) use private::{Constant, Kind, Lifetimes};
+pub(crate) use private::{Constant, Kind, Lifetimes, Purpose};
 pub use private_pool::Pool;

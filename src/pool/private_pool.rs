@@ -196,16 +196,24 @@ impl Pool {
         self.handle.shared().routes().orphaned_pins()
     }
 
-    /// Whether a sleep has ever discarded any block of the pool's allocator.
+    /// Whether any block of the device has ever been without contents, as after a sleep discards it.
     #[inline]
-    pub(crate) fn may_have_discards(&self) -> bool {
-        self.handle.shared().has_discarded()
+    pub(crate) fn may_lack_contents(&self) -> bool {
+        self.handle.shared().routes().lost_contents() > 0
+    }
+
+    /// Counts one comparison of two captures.
+    pub(crate) fn count_verification(&self, has_diverged: bool) {
+        self.handle.lock().memory().counters().update(|stats| {
+            stats.verifications += 1;
+            stats.divergences += u64::from(has_diverged);
+        });
     }
 
     /// See [`LanePause::for_tree`].
     pub(crate) fn leave_out_of_profile(
         &self,
-        key: &str,
+        key: Option<&str>,
         outside: Option<&Stream>,
     ) -> Option<LanePause> {
         LanePause::for_tree(&self.handle, key, outside)

@@ -20,7 +20,7 @@ use std::fmt;
 use super::capture::checkpoint::AddressCheckpoint;
 pub use super::capture::checkpoint::Restored;
 use super::engine::disown;
-use super::lane::{self, Access, LaneGuard, LaneRef, directory};
+use super::lane::{self, BlockUse, LaneGuard, LaneRef, directory};
 use super::memory::{Memory, Request, Slot};
 use super::{Kind, Recorder, RecorderOptions};
 use crate::{AddressProblem, Allocator, Buffer, Error, Pool, Result, Stream};
@@ -55,7 +55,7 @@ pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
         return Ok(());
     }
     let (mut lane, slot) = find(address)?;
-    lane.used(slot, stream, Access::Read)
+    lane.used(slot, stream, BlockUse::READ)
 }
 
 /// Has memory wait for every stream that `allocator` knows, and the legacy one, before it is unmapped or moves
@@ -63,6 +63,8 @@ pub fn record_stream(address: u64, stream: &Stream) -> Result<()> {
 ///
 /// Programs written for PyTorch often use a block on a second stream without recording that, and make its own
 /// stream wait instead. That is enough only while the bytes stay with that stream.
+///
+/// As in PyTorch, a capture that has no pool can then allocate too, and must keep those blocks alive itself.
 pub fn expect_unrecorded_uses(allocator: &Allocator) {
     allocator.core().expect_unrecorded_uses();
 }
@@ -215,13 +217,7 @@ impl Scope {
         pool: &Pool,
         accepts: impl Fn(&Stream) -> bool + Send + Sync + 'static,
     ) -> Result<Self> {
-        let options = RecorderOptions {
-            kind: Kind::Scope,
-            stacks: true,
-            lenient: false,
-            is_rehearsal: false,
-            transient: false,
-        };
+        let options = RecorderOptions::new(Kind::Scope);
         let recorder = pool.record(None, None, options)?;
         recorder.route_by(Box::new(accepts));
         Ok(Self { _recorder: recorder, pool: pool.clone() })

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{BlockInfo, Bytes, Frame, Quoted, agree, list};
+use super::{BlockInfo, Bytes, Frame, Quoted, Work, agree, list};
 
 /// What a graph's nodes were found to point at that they should not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub struct Audit {
     pub findings: Vec<Finding>,
     /// The nodes that make the coverage partial, in the order of capture.
     pub unread: Vec<UnreadNode>,
+    /// For an error from a tree, how much of the call's work has run.
+    pub work: Option<Work>,
 }
 
 /// A node that may use memory that an [`Audit`] could not see.
@@ -159,7 +161,7 @@ impl Audit {
 
 impl fmt::Display for Audit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { graph, coverage, findings, unread } = self;
+        let Self { graph, coverage, findings, unread, work } = self;
         let graph = Quoted(graph);
         if *coverage == Coverage::None {
             return write!(f, "graph {graph} has not been audited");
@@ -173,6 +175,7 @@ impl fmt::Display for Audit {
         }
         list(f, findings)?;
         list(f, unread)?;
+        Work::note(*work, f)?;
         let mut help: Vec<_> = findings.iter().map(|finding| finding.problem.help()).collect();
         if !unread.is_empty() {
             help.push("call `address_on` in the capture for each buffer that such a node uses");

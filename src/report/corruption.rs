@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{BlockInfo, Quoted, agree, list};
+use super::{BlockInfo, Quoted, Work, agree, list};
 
 /// What the device's checks have found since they were last asked.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -10,6 +10,8 @@ use super::{BlockInfo, Quoted, agree, list};
 pub struct Corruption {
     /// In the order that their checks were first queued.
     pub faults: Vec<Fault>,
+    /// For an error from a tree, how much of the call's work has run.
+    pub work: Option<Work>,
 }
 
 /// One block that work on the device has misused.
@@ -47,6 +49,7 @@ impl fmt::Display for Corruption {
         let count = self.faults.len();
         write!(f, "work on the device has misused {count} {}", agree(count, "block", "blocks"))?;
         list(f, &self.faults)?;
+        Work::note(self.work, f)?;
         f.write_str("\nhelp: this shows after the fact; call `Allocator::verify` more often to narrow it down")
     }
 }

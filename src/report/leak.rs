@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{BlockInfo, Bytes, agree, list};
+use super::{BlockInfo, Bytes, Work, agree, list};
 
 /// How a pool's live blocks differ from those that were declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub struct LeakReport {
     /// The addresses of the outputs that were in order. A failed capture drops what its closure
     /// returned, so any of these that came from [`raw`](crate::raw) still have to be freed.
     pub outputs: Vec<u64>,
+    /// For an error from a tree, how much of the call's work has run.
+    pub work: Option<Work>,
 }
 
 /// An address that was declared live in a pool, and is not.
@@ -48,7 +50,7 @@ impl fmt::Display for LeakReport {
             write!(f, "\nnote: {count} other {blocks} {are} not live, but freed and pending")?;
             list(f, &self.pending)?;
         }
-        Ok(())
+        Work::note(self.work, f)
     }
 }
 

@@ -3,11 +3,13 @@
 mod audit;
 mod block;
 mod corruption;
+mod divergence;
 mod estimate;
 mod leak;
 mod out_of_memory;
 mod overwritten;
 mod retained;
+mod work;
 
 use std::fmt;
 use std::panic::Location;
@@ -15,11 +17,13 @@ use std::panic::Location;
 pub use audit::{Audit, Coverage, Finding, Pinned, Problem, Severity, UnreadNode, Upload};
 pub use block::{BlockInfo, Frame};
 pub use corruption::{Corruption, Fault, FaultKind};
+pub use divergence::{Departure, Divergence};
 pub use estimate::{Estimate, Share};
 pub use leak::{LeakReport, Stray};
 pub use out_of_memory::{Holder, Hole, OutOfMemory};
 pub use overwritten::{Overwritten, Run};
 pub use retained::{GraphInfo, HeldPool, Hold, Origin, Retained, Survivor};
+pub use work::Work;
 
 /// The text of a report lists this many entries of each kind.
 const SHOWN: usize = 10;

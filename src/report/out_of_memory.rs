@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 
-use super::{Bytes, agree, own_source};
+use super::{Bytes, Work, agree, own_source};
 
 /// Why a request could not be met. Sizes are in bytes, and cover all pools of the allocator.
 ///
@@ -38,6 +38,8 @@ pub struct OutOfMemory {
     pub largest_hole: Option<Hole>,
     /// The call sites that hold the most live bytes, largest first.
     pub holders: Vec<Holder>,
+    /// For an error from a tree, how much of the call's work has run.
+    pub work: Option<Work>,
 }
 
 /// Free bytes that could not be released, or joined to others.
@@ -111,6 +113,7 @@ impl fmt::Display for OutOfMemory {
                 place(site)
             )?;
         }
+        Work::note(self.work, f)?;
         if self.holders.iter().any(|holder| gateway(holder.site).is_some()) {
             f.write_str(
                 "\nhelp: to see who holds those, record a history with stacks and save a snapshot",

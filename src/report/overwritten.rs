@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::Bytes;
+use super::{Bytes, Work};
 
 /// Which run overwrote an output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub struct Overwritten {
     pub by: Run,
     /// The graph that was to read it, if that is how it was used.
     pub reader: Option<String>,
+    /// For an error from a tree, how much of the call's work has run.
+    pub work: Option<Work>,
 }
 
 /// One replay or warm-up. A pool numbers them together, from 1.
@@ -38,7 +40,8 @@ pub struct Run {
 
 impl fmt::Display for Overwritten {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { pool, bytes, site, written, by: Run { number, graph, warm_up }, reader } = self;
+        let Self { pool, bytes, site, written, by: Run { number, graph, warm_up }, reader, work } =
+            self;
         match reader {
             Some(reader) => {
                 write!(f, "graph {reader:?} reads an output that has been overwritten")?
@@ -57,6 +60,7 @@ impl fmt::Display for Overwritten {
             f,
             "\n  written by run {written}, and overwritten by run {number}, a {kind} of graph {graph:?}"
         )?;
+        Work::note(*work, f)?;
         f.write_str("\nhelp: use it before that run, or keep a copy with `Allocator::copy_out`")
     }
 }

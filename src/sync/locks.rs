@@ -79,6 +79,14 @@ impl<R: Rank, T: Default> RwLock<R, T> {
         Guard { unranked: self.usable().read(), held }
     }
 
+    /// Like [`read`](Self::read), for one of several locks of this rank that a thread holds together. The
+    /// callers must agree on an order among those, which nothing checks.
+    pub(crate) fn read_among_others(&self) -> impl Sized + use<'_, R, T> {
+        Held::<R>::assert_no_later_rank();
+        self.0.read()
+    }
+
+    #[inline]
     pub(crate) fn write(&self) -> WriteGuard<'_, R, T> {
         let held = Held::new();
         Guard { unranked: self.usable().write(), held }

@@ -89,6 +89,10 @@ per_thread! {
 pub(super) struct Held<R: Rank>(PhantomData<R>);
 
 impl<R: Rank> Held<R> {
+    pub(super) fn assert_no_later_rank() {
+        debug_assert!(HELD.get() >> R::POSITION <= 1 || std::thread::panicking());
+    }
+
     #[inline(always)]
     pub(super) fn new() -> Self {
         if cfg!(debug_assertions) {

@@ -197,8 +197,9 @@ suite! {
 
     fn checks_stay_out_of_a_capture_with_no_pool(rig: &Rig) {
         set_up(rig);
+        let (block, freed) = (rig.buffer(KIB), rig.buffer(KIB));
         rig.stream.begin_capture(CaptureMode::Global).unwrap();
-        let block = rig.buffer(KIB);
+        drop(freed);
         rig.alloc.verify().unwrap();
         let graph = rig.stream.end_capture().unwrap();
         block.fill(&rig.stream, 7).unwrap();

@@ -173,7 +173,7 @@ suite! {
         assert_holds(&output, &rig.stream, 7);
     }
 
-    fn a_trees_replays_add_no_events(rig: &Rig) {
+    fn a_trees_replays_add_events_only_when_they_are_verified(rig: &Rig) {
         rig.alloc.set_history(Level::CallSite);
         let mut tree = GraphTree::new(&rig.alloc);
         let counts = [(); 6].map(|()| {
@@ -181,7 +181,7 @@ suite! {
             let _outputs = tree.run(0, &rig.stream, [] as [&Buffer; 0], |_| Ok(vec![rig.filled(512, 1)])).unwrap();
             events(&consistent(rig.alloc.snapshot()), Action::Alloc).len()
         });
-        assert_eq!(counts, [1, 2, 2, 2, 2, 2]);
+        assert_eq!(counts, [1, 2, 3, 4, 4, 5]);
     }
 
     fn many_events_share_their_frames(rig: &Rig) {

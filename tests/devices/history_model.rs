@@ -57,7 +57,9 @@ fn random_program(rig: &Rig, random: &mut fastrand::Rng, meddles: bool) {
                 random.choice(&checkpoints).into_iter().for_each(|to| rig.pool.restore(to).unwrap())
             }
             11 | 12 => {
-                let run = tree.run(random.u8(..2), &rig.stream, [] as [&Buffer; 0], |x| body(&x));
+                let key = random.u8(..2);
+                let body = |_| rig.scratch(512 << key).map(|()| vec![rig.filled(MIB << key, 1)]);
+                let run = tree.run(key, &rig.stream, [] as [&Buffer; 0], body);
                 live.extend(run.unwrap());
             }
             13 => tree.step(),

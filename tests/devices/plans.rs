@@ -35,7 +35,7 @@ suite! {
             phases.push((capture.is_rehearsal(), capture.is_warm_up()));
             awkward(rig, 64 * MIB, 7)
         }).unwrap();
-        assert_eq!((phases, graph.strays()), (vec![(true, true), (false, false)], Some(0)));
+        assert_eq!((phases, graph.strays()), (vec![(true, true), (false, false), (false, false)], Some(0)));
         assert!(reserved(rig) <= 386 * MIB);
         assert_eq!(before - rig.device.free_bytes().unwrap(), reserved(rig) as u64 + graph.driver_bytes().unwrap());
         graph.replay(&rig.stream).unwrap();
@@ -99,7 +99,7 @@ suite! {
                 }
                 rig.stream.wait_for(&fork)
             }).unwrap();
-            assert_eq!((runs, graph.strays(), addresses.len()), (3, Some(0), blocks));
+            assert_eq!((runs, graph.strays(), addresses.len()), (4, Some(0), blocks));
         }
     }
 

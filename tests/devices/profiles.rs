@@ -91,7 +91,7 @@ suite! {
     }
 
     fn a_scheduled_profile_leaves_out_a_trees_warm_up_with_one_warning(rig: &Rig) {
-        for (wait, asked, expected) in [(0, false, (0, 1)), (0, true, (3, 0)), (3, false, (0, 0))] {
+        for (wait, asked, expected) in [(0, false, (0, 1)), (0, true, (5, 0)), (3, false, (0, 0))] {
             let mut profiler = start(rig, |to| {
                 (to.schedule, to.record_tree_warm_ups) = (Some(Schedule::active(9).wait(wait)), asked);
             });

@@ -96,7 +96,7 @@ suite! {
     fn a_set_changes_only_on_request_and_only_on_success(rig: &Rig) {
         let mut set = GraphSet::new(rig.pool.clone());
         let missing = set.replay(&"a", &rig.stream).unwrap_err();
-        assert_eq!(missing.to_string(), "there is no graph for \"a\": it is not in the set");
+        assert_eq!(missing.to_string(), "there is no graph for \"a\": it is not in the set\nnote: the call's work has not run");
         set.capture("a", &rig.stream, |_| Ok(rig.filled(KIB, 1))).unwrap();
         set.capture("a", &rig.stream, |_| Err(Error::other("no"))).unwrap_err();
         let first = set.replay(&"a", &rig.stream).unwrap();

@@ -49,18 +49,18 @@ fn pair(rig: &Rig, tree: &mut Tree, x: &Buffer) -> Vec<Buffer> {
 }
 
 suite! {
-    fn a_key_runs_its_closure_twice_and_its_work_every_time(rig: &Rig) {
+    fn a_key_runs_its_closure_less_and_less_and_its_work_every_time(rig: &Rig) {
         let (mut tree, runs) = (GraphTree::new(&rig.alloc), Cell::new(0));
         let (total, one) = (rig.filled(KIB, 0), rig.filled(KIB, 1));
-        for key in [8, 8, 8, 8, 16, 16, 16] {
+        for key in [8; 10].into_iter().chain([16; 3]) {
             tree.run(key, &rig.stream, [Input::fixed(&total).written()], |x| {
                 runs.set(runs.get() + 1);
                 rig.mix(&x[0], 1, &one).map(|()| vec![])
             }).unwrap();
         }
-        assert_holds(&total, &rig.stream, 7);
+        assert_holds(&total, &rig.stream, 13);
         let stats = tree.stats();
-        assert_eq!((runs.get(), stats.warm_ups, stats.recordings, stats.replays), (4, 2, 2, 3));
+        assert_eq!((runs.get(), stats.warm_ups, stats.recordings, stats.replays, stats.verifications), (9, 2, 2, 9, 5));
         assert_eq!(shape(&tree), "8|16");
     }
 

@@ -47,6 +47,7 @@ type Same = Result<(), Mismatch>;
 struct Comparison<'a, 'b> {
     blueprints: [&'a Blueprint; 2],
     host_bytes: [HostBytes<'b>; 2],
+    has_moved: &'a dyn Fn(u64, u64) -> bool,
     host_pointers: HostPointers<'a>,
     /// What the allocation nodes so far have taken. The driver gives each graph addresses of its own.
     allocations: Vec<[Range<u64>; 2]>,
@@ -54,15 +55,18 @@ struct Comparison<'a, 'b> {
 
 impl Blueprint {
     /// Where `later` first departs from this. `host_bytes` is for this graph, and then for `later`.
+    /// `has_moved` says whether two addresses are the same place in a block that `later` has elsewhere.
     pub(crate) fn first_difference(
         &self,
         later: &Blueprint,
         device: &Device,
         host_bytes: [HostBytes<'_>; 2],
+        has_moved: &dyn Fn(u64, u64) -> bool,
     ) -> Option<Difference> {
         let mut comparison = Comparison {
             blueprints: [self, later],
             host_bytes,
+            has_moved,
             host_pointers: HostPointers::new(device),
             allocations: Vec::new(),
         };
@@ -274,9 +278,10 @@ impl Comparison<'_, '_> {
         differ(part, addresses.map(|address| format!("{address:#x}")))
     }
 
-    /// Whether two addresses are equal, or at one offset into what one allocation node has taken.
+    /// Whether two addresses are equal, or at one offset into a block or an allocation that has moved.
     fn is_same_place(&self, [before, after]: [u64; 2]) -> bool {
         before == after
+            || (self.has_moved)(before, after)
             || self.allocations.iter().rev().any(|[earlier, later]| {
                 (earlier.start..=earlier.end).contains(&before)
                     && after.checked_sub(later.start) == Some(before - earlier.start)

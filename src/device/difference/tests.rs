@@ -36,7 +36,7 @@ impl Bench {
     /// The difference between the captures of `body` with each of two values, in one line.
     fn compare<T>(&self, values: [T; 2], body: impl Fn(T)) -> Option<String> {
         let [before, after] = values.map(|value| self.blueprint(|| body(value)));
-        before.first_difference(&after, &self.device, [&|_| None; 2]).map(line)
+        before.first_difference(&after, &self.device, [&|_| None; 2], &|_, _| false).map(line)
     }
 }
 
@@ -80,7 +80,7 @@ fn an_upload_is_compared_by_its_data_even_if_that_is_a_host_pointer() {
             });
             let earlier = |_| Some(&data[0][..]);
             let later = |_| Some(&data[1][..]);
-            before.first_difference(&after, &bench.device, [&earlier, &later])
+            before.first_difference(&after, &bench.device, [&earlier, &later], &|_, _| false)
         };
         assert_eq!(compare([5, 5]), None);
         let found = compare([5, 6]).unwrap();
@@ -138,7 +138,7 @@ fn dropping_an_unbuilt_graph_leaves_an_open_capture_intact() {
     bench.launch(&bench.stream, 1, 0);
     let unbuilt = capture.end_unbuilt().unwrap();
     assert_eq!(bench.stream.runs(), Ok(true));
-    assert_eq!(unbuilt.blueprint().unread(), 0);
+    assert!(!unbuilt.blueprint().steps.iter().any(|step| step.is_unread()));
     assert!((40..2000).contains(&unbuilt.blueprint().host_bytes()));
     assert!(bench.blueprint(|| drop(unbuilt)).steps.is_empty());
 }

@@ -8,7 +8,7 @@ use crate::Buffer;
 /// |---|---|
 /// | An output of this step, by reference or by value | reads it in place |
 /// | [`Input::fixed`] | reads it in place, and is recorded again if it is ever another buffer |
-/// | Any other, by reference or by value | reads a copy, made at each call |
+/// | Any other, by reference or by value | reads a copy, which is made before each call and goes back after it |
 ///
 /// An output that is passed by value can be freed, and its bytes reused, in the middle of the graph.
 #[derive(Debug)]
@@ -16,6 +16,7 @@ pub struct Input<'a> {
     pub(super) handle: Handle<'a>,
     pub(super) fixed: bool,
     pub(super) written: bool,
+    pub(super) read_only: bool,
 }
 
 #[derive(Debug)]
@@ -35,12 +36,20 @@ impl<'a> Input<'a> {
         Self { fixed: true, ..buffer.into() }
     }
 
-    /// Declares that the call writes to this input. A write to a copy would be lost, so such a call runs
+    /// Declares that the call writes to this input, and must never be given a copy of it. The call runs
     /// uncaptured unless the input is read in place.
     #[inline]
     #[must_use]
     pub fn written(self) -> Self {
         Self { written: true, ..self }
+    }
+
+    /// Promises that the call does not write to this input. A copy of it then need not go back, and the
+    /// graph can reuse that copy's bytes once the closure has dropped it. A write would be lost.
+    #[inline]
+    #[must_use]
+    pub fn read_only(self) -> Self {
+        Self { read_only: true, ..self }
     }
 
     #[inline]
@@ -62,14 +71,14 @@ impl<'a> Input<'a> {
 impl<'a> From<&'a Buffer> for Input<'a> {
     #[inline]
     fn from(buffer: &'a Buffer) -> Self {
-        Self { handle: Handle::Lent(buffer), fixed: false, written: false }
+        Self { handle: Handle::Lent(buffer), fixed: false, written: false, read_only: false }
     }
 }
 
 impl From<Buffer> for Input<'_> {
     #[inline]
     fn from(buffer: Buffer) -> Self {
-        Self { handle: Handle::Given(buffer), fixed: false, written: false }
+        Self { handle: Handle::Given(buffer), fixed: false, written: false, read_only: false }
     }
 }
 
@@ -82,8 +91,10 @@ pub(super) enum Role {
     Copied,
     /// A fixed output of an earlier path. It is read in place, and joins the current path.
     Kept,
-    /// Any other output of an earlier path. It is copied, but the call may overwrite it.
+    /// Any other output of the tree. It is copied, but the call may overwrite it.
     Leftover,
+    /// The same bytes as the earlier input with this index, whose copy it shares.
+    SameAs(u32),
 }
 
 impl Role {

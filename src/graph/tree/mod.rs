@@ -6,10 +6,12 @@
 
 mod call;
 mod copies;
+mod credit;
 mod decide;
 mod display;
 mod evict;
 mod input;
+mod keys;
 mod node;
 mod nodes;
 mod options;
@@ -17,21 +19,28 @@ mod origins;
 mod path;
 mod record;
 mod rehearsals;
+mod verify;
+mod warnings;
 
 use std::fmt::Debug;
 use std::hash::Hash;
+use std::panic::Location;
 
 use ahash::AHashMap;
 use smallvec::SmallVec;
 
 use call::Call;
+use credit::Credit;
 use decide::NEVER_RECORDED;
 pub use input::Input;
+use keys::Keys;
 use nodes::Nodes;
 pub use options::{TreeOptions, TreeStats};
 use path::Path;
 use rehearsals::Rehearsals;
+use warnings::Warnings;
 
+use crate::report::{Divergence, Work};
 use crate::{Allocator, Buffer, Error, Pool, PoolOptions, Result, Stats, Stream};
 
 type NodeId = usize;
@@ -71,30 +80,22 @@ pub struct GraphTree<K> {
 
 /// The part of a [`GraphTree`] that does not depend on the type of its keys.
 struct Tree {
-    keys: Vec<Key>,
+    keys: Keys,
     nodes: Nodes,
     path: Path,
     rehearsals: Rehearsals,
+    credit: Credit,
+    warnings: Warnings,
+    /// How much of the latest call has run.
+    work: Work,
     options: TreeOptions,
     stats: TreeStats,
     frozen: bool,
-    /// Counts replays and recordings, to say which graph was used least recently.
+    /// Counts calls, to say which graph or key was used least recently.
     clock: u64,
     /// What [`Pool::orphaned_pins`] was when we last looked.
     orphaned_pins: u64,
     pool: Pool,
-}
-
-struct Key {
-    name: Box<str>,
-    /// The key has had its first run outside the pool, or does not need one.
-    primed: bool,
-    /// The key has had its warm-up inside the pool.
-    warm: bool,
-    /// The least total size of inputs with which the key's graph was over the budget by itself.
-    too_large_from: Option<usize>,
-    /// A bit for each [`Fallback`](options::Fallback) that has been logged.
-    warned: u8,
 }
 
 impl<K: Hash + Eq + Debug> GraphTree<K> {
@@ -110,10 +111,13 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
             pool_options = pool_options.name(name);
         }
         let tree = Tree {
-            keys: Vec::new(),
+            keys: Keys::default(),
             nodes: Nodes::default(),
             path: Path::default(),
             rehearsals: Rehearsals::default(),
+            credit: Credit::new(options.max_graphs),
+            warnings: Warnings::default(),
+            work: Work::NotRun,
             options,
             stats: TreeStats::default(),
             frozen: false,
@@ -126,12 +130,18 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
 
     /// Does the work of `body` on `stream`, from a graph if it can.
     ///
-    /// `body` is not called for a replay, so for one `key` and one set of input sizes it must always
-    /// queue the same work. It must get every buffer that differs between calls from its argument. See
-    /// [`Input`] for how each is passed. A call runs after the tree's previous one, on whichever stream.
+    /// Most replays do not call `body`. So for one `key` and one set of input sizes it should always queue
+    /// the same work, and get every buffer that differs between calls from its argument. See [`Input`] for
+    /// how each is passed. A call runs after the tree's previous one, on whichever stream.
+    ///
+    /// The tree [verifies](TreeOptions::verify_every) that by capturing `body` again. If the work has changed,
+    /// the key runs uncaptured from then on. If an earlier result may have been stale, or the tree is frozen,
+    /// the call that finds this out is also an [`Error::Diverged`]. After any error,
+    /// [`last_work`](Self::last_work) says whether the call's work has run.
     ///
     /// The results stay intact until the next [`step`](Self::step), however long they are held. After
     /// that they work until a call overwrites them, and are then an [`Error::Overwritten`] to use.
+    #[track_caller]
     pub fn run<'a>(
         &mut self,
         key: K,
@@ -139,26 +149,39 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
         inputs: impl IntoIterator<Item: Into<Input<'a>>>,
         body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
     ) -> Result<Vec<Buffer>> {
-        let keys = &mut self.tree.keys;
+        self.tree.work = Work::NotRun;
         let key = match self.keys.get(&key) {
             Some(&id) => id,
-            None if self.tree.frozen => {
-                return Err(Error::NoGraph { key: format!("{key:?}"), reason: NEVER_RECORDED });
-            }
-            None => {
-                keys.push(Key {
-                    name: format!("{key:?}").into(),
-                    primed: !self.tree.options.first_run_outside,
-                    warm: false,
-                    too_large_from: None,
-                    warned: 0,
-                });
-                *self.keys.entry(key).or_insert(keys.len() - 1)
-            }
+            None => self.add_key(key)?,
         };
-        let mut call = Call { key, stream, inputs: SmallVec::new(), roles: SmallVec::new() };
+        let site = Location::caller();
+        let mut call = Call { key, stream, site, inputs: SmallVec::new(), roles: SmallVec::new() };
         call.inputs.extend(inputs.into_iter().map(Into::into));
-        self.tree.run(&mut call, body)
+        self.tree.run(&mut call, body).map_err(|error| error.with_work(self.tree.work))
+    }
+
+    #[cold]
+    fn add_key(&mut self, key: K) -> Result<KeyId> {
+        let name = format!("{key:?}");
+        if self.tree.frozen {
+            return Err(Error::NoGraph { key: name, reason: NEVER_RECORDED });
+        }
+        if self.tree.forget_old_keys() {
+            self.keys.retain(|_, &mut id| self.tree.keys.contains(id));
+        }
+        let id = self.tree.keys.add(name.into(), !self.tree.options.first_run_outside);
+        self.keys.insert(key, id);
+        Ok(id)
+    }
+
+    /// How much of the latest call's work has been queued. That is all of it unless the call has failed.
+    pub fn last_work(&self) -> Work {
+        self.tree.work
+    }
+
+    /// How the work of `key` has been found to change, if it has. Such a key runs uncaptured.
+    pub fn divergence(&self, key: &K) -> Option<&Divergence> {
+        self.tree.keys[*self.keys.get(key)?].divergence.as_deref()
     }
 
     /// Begins a new iteration: the next call starts from the root, and may overwrite any earlier output.
@@ -174,7 +197,8 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     pub fn clear(&mut self) {
         self.tree.path.end();
         self.keys.clear();
-        self.tree.keys.clear();
+        self.tree.keys = Keys::default();
+        self.tree.credit = Credit::new(self.tree.options.max_graphs);
         self.tree.nodes = Nodes::default();
         self.tree.rehearsals = Rehearsals::default();
     }
@@ -182,7 +206,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
     /// Stops the tree from deciding anything for itself, or lets it again.
     ///
     /// A frozen tree never warms up, records, evicts or runs uncaptured, so ranks that must enter the
-    /// same collectives cannot drift apart. A call that it cannot replay is an [`Error::NoGraph`].
+    /// same collectives cannot drift apart. It still verifies. A call that it cannot replay is an [`Error::NoGraph`].
     pub fn set_frozen(&mut self, frozen: bool) {
         self.tree.frozen = frozen;
         self.tree.drop_lost();
@@ -204,6 +228,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
         TreeStats {
             graphs: self.tree.nodes.len() as u64,
             bytes: self.tree.bytes(),
+            host_bytes: self.tree.host_bytes(),
             ..self.tree.stats
         }
     }

@@ -1,19 +1,21 @@
 //! One recorded call: when it can stand in for another, and replaying it if so.
 
-use super::copies::Copies;
+use super::copies::InputCopies;
 use super::input::{Handle, Input, Role};
 use super::path::Path;
 use super::{Call, KeyId, NodeId};
-use crate::pool::{LockedPool, OutputPlace, Replayer};
-use crate::{Buffer, Pool, Result, WeakBuffer};
+use crate::pool::{Baseline, LockedPool, OutputPlace, Replayer};
+use crate::report::Work;
+use crate::{Buffer, Error, Pool, Result, WeakBuffer};
 
 /// One graph of a tree. It holds only addresses and weak references, and so keeps no buffer alive.
 pub(super) struct Node {
     pub key: KeyId,
     pub parent: Option<NodeId>,
     pub graph: Replayer,
+    pub baseline: Baseline,
     pub inputs: Vec<Binding>,
-    pub copies: Copies,
+    pub copies: InputCopies,
     /// The inputs that join the path, by index, and where they are. They come before `fresh`.
     pub kept: Vec<(usize, OutputPlace)>,
     /// Where the graph leaves the blocks that it adds to the path.
@@ -29,6 +31,8 @@ pub(super) struct Node {
     pub lost: bool,
     pub last_used: u64,
     pub replays: u64,
+    /// If the graph has replayed since it was last verified, the number of the first such call of its key.
+    pub unverified_since: Option<u64>,
 }
 
 /// Where the graph reads one input.
@@ -43,7 +47,10 @@ pub(super) enum Binding {
     Copied {
         to: u64,
         len: usize,
+        is_written_back: bool,
     },
+    /// In the copy of the input with this index.
+    SameAs(u32),
 }
 
 /// What one of the call's results is a view of.
@@ -61,6 +68,23 @@ pub(super) enum Output {
         len: usize,
     },
     Outside(WeakBuffer),
+}
+
+impl Output {
+    /// Whether a later capture has returned the same. If its blocks have moved, addresses say nothing.
+    pub(super) fn matches(&self, later: &Self, has_moved: bool) -> bool {
+        match (self, later) {
+            (
+                &Self::Fresh { index, address, len },
+                &Self::Fresh { index: i, address: a, len: l },
+            ) => index == i && len == l && (has_moved || address == a),
+            (&Self::Input { index, offset, len }, &Self::Input { index: i, offset: o, len: l }) => {
+                (index, offset, len) == (i, o, l)
+            }
+            (Self::Outside(before), Self::Outside(now)) => before.is_same_view(now),
+            _ => false,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,7 +111,14 @@ impl Node {
                 Binding::InPlace { role: recorded, address, len } => {
                     (recorded, address, len) == (role, buffer.address(), buffer.len())
                 }
-                Binding::Copied { len, .. } => role.is_copied() && len == buffer.len(),
+                Binding::Copied { len, is_written_back, .. } => {
+                    role.is_copied()
+                        && len == buffer.len()
+                        && is_written_back != input.read_only
+                        // The graph would not see its own write to the copy in the original.
+                        && !(is_written_back && self.graph.points_into(buffer))
+                }
+                Binding::SameAs(first) => role == Role::SameAs(first),
             }
         };
         let is_in_place = |(index, place): &(usize, OutputPlace)| {
@@ -143,21 +174,24 @@ impl Node {
         aliased: Vec<Buffer>,
         pool: &Pool,
         path: &mut Path,
+        work: &mut Work,
     ) -> Result<Vec<Buffer>> {
-        for &(index, _) in &self.kept {
-            call.inputs[index].buffer().address_on(call.stream)?;
+        // The graph checks its other inputs itself.
+        for (input, &role) in call.inputs.iter().zip(&call.roles) {
+            if role == Role::Kept || (role == Role::Fixed && input.buffer().is_of_one_run()) {
+                input.buffer().address_on(call.stream)?;
+            }
         }
         let mut aliased = aliased.into_iter();
-        let _staged = self.copies.aim(call, pool)?;
-        self.graph.replay(call.stream, self.copies.transfers(), |pool, run| {
+        self.launch(call, pool, work, |node, pool, run| {
             path.begin_call(run);
             path.blocks.extend(
-                self.kept.iter().filter_map(|&(index, _)| pool.id(call.inputs[index].buffer())),
+                node.kept.iter().filter_map(|&(index, _)| pool.id(call.inputs[index].buffer())),
             );
             let first = path.blocks.len();
             let result = |output: &Output| match *output {
                 Output::Fresh { index, address, len } if first + index == path.blocks.len() => {
-                    let block = pool.add_output(&self.fresh[index], run);
+                    let block = pool.add_output(&node.fresh[index], run);
                     path.blocks.push(block);
                     pool.handle(block, address, len)
                 }
@@ -166,8 +200,44 @@ impl Node {
                 }
                 _ => aliased.next().expect("one buffer for each alias"),
             };
-            self.outputs.iter().map(result).collect()
+            node.outputs.iter().map(result).collect()
         })
+    }
+
+    /// Launches the graph between the copies of the call's inputs, and keeps `work` up to date. `results`
+    /// is given the number of the run, and makes the call's results.
+    #[inline]
+    pub(super) fn launch(
+        &mut self,
+        call: &Call<'_>,
+        pool: &Pool,
+        work: &mut Work,
+        results: impl FnOnce(&Self, &mut LockedPool, u64) -> Vec<Buffer>,
+    ) -> Result<Vec<Buffer>> {
+        let staged = self.copies.aim(call, pool, &self.graph)?;
+        let launched = self
+            .graph
+            .replay(call.stream, self.copies.transfers(), |pool, run| results(self, pool, run));
+        let mut results = launched.inspect_err(|error| {
+            if matches!(error, Error::Device(_)) {
+                *work = Work::Partial;
+            }
+        })?;
+        *work = Work::Partial;
+        staged.finish(call.stream, &self.outputs, &mut results)?;
+        *work = Work::Done;
+        Ok(results)
+    }
+
+    /// About how much host memory the node takes.
+    pub(super) fn host_bytes(&self) -> u64 {
+        let lists = size_of_val(&self.inputs[..])
+            + size_of_val(&self.outputs[..])
+            + size_of_val(&self.kept[..])
+            + size_of_val(&self.fresh[..])
+            + size_of_val(&self.overwrites[..]);
+        let parts = self.graph.host_bytes() + self.baseline.host_bytes() + self.copies.host_bytes();
+        (size_of::<Self>() + lists) as u64 + parts
     }
 
     /// The places of the blocks that the graph adds to the path, in order.

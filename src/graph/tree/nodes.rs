@@ -18,6 +18,7 @@ pub(super) struct Nodes {
     all: slab::Slab<Node>,
     branches: AHashMap<(Option<NodeId>, KeyId), Branch>,
     driver_bytes: u64,
+    host_bytes: u64,
 }
 
 /// The graphs for one key at one point of the tree.
@@ -54,6 +55,15 @@ impl Nodes {
         self.driver_bytes
     }
 
+    pub(super) fn host_bytes(&self) -> u64 {
+        self.host_bytes
+    }
+
+    /// Forgets how often the keys that are not `known` have been recorded. They have no graphs.
+    pub(super) fn forget_keys(&mut self, is_known: impl Fn(KeyId) -> bool) {
+        self.branches.retain(|&(_, key), _| is_known(key));
+    }
+
     pub(super) fn iter(&self) -> impl Iterator<Item = (NodeId, &Node)> {
         self.all.iter()
     }
@@ -77,6 +87,7 @@ impl Nodes {
             self[parent].children += 1;
         }
         self.driver_bytes += node.driver_bytes();
+        self.host_bytes += node.host_bytes();
         let branch = self.branches.entry((node.parent, node.key)).or_default();
         let id = self.all.insert(node);
         branch.nodes.push(id);
@@ -91,6 +102,7 @@ impl Nodes {
             self[parent].children -= 1;
         }
         self.driver_bytes -= node.driver_bytes();
+        self.host_bytes -= node.host_bytes();
         if let Some(branch) = self.branches.get_mut(&(node.parent, node.key)) {
             branch.nodes.retain(|&mut other| other != id);
             branch.recordings -= usize::from(exit == Exit::Forgiven);

@@ -9,6 +9,7 @@ pub struct TreeOptions {
     pub(super) max_bytes: u64,
     pub(super) max_rerecordings: usize,
     pub(super) max_path: usize,
+    pub(super) verify_every: u64,
     pub(super) stacks: bool,
     pub(super) lenient: bool,
     pub(super) first_run_outside: bool,
@@ -22,6 +23,7 @@ impl Default for TreeOptions {
             max_bytes: u64::MAX,
             max_rerecordings: 8,
             max_path: 256,
+            verify_every: 128,
             stacks: true,
             lenient: false,
             first_run_outside: false,
@@ -58,6 +60,14 @@ impl TreeOptions {
         Self { max_path, ..self }
     }
 
+    /// How often a graph is verified in the long run; on every 128th call by default. Its first two replays
+    /// are verified in any case, and at [`Checks::Full`](crate::Checks::Full) all are.
+    ///
+    /// With 0 nothing is ever verified, and a host value that changes gives wrong results with no error.
+    pub fn verify_every(self, calls: u64) -> Self {
+        Self { verify_every: calls, ..self }
+    }
+
     /// As [`CaptureOptions::stacks`](crate::CaptureOptions::stacks), for warm-ups and recordings.
     pub fn stacks(self, stacks: bool) -> Self {
         Self { stacks, ..self }
@@ -83,14 +93,20 @@ impl TreeOptions {
 pub struct TreeStats {
     /// How many graphs it holds.
     pub graphs: u64,
-    /// The pool's memory that those graphs touch, and an estimate of the driver's for them.
+    /// The pool's memory that those graphs touch, an estimate of the driver's for them, and `host_bytes`.
     pub bytes: u64,
+    /// An estimate of the host memory that the tree takes for its graphs and its keys.
+    pub host_bytes: u64,
     /// Calls that ran the closure inside the pool.
     pub warm_ups: u64,
     /// Calls that captured the closure, and replayed it once.
     pub recordings: u64,
-    /// Calls that only replayed.
+    /// Calls that replayed a graph, whether or not they verified it first.
     pub replays: u64,
+    /// Calls that captured the closure again, in order to compare it with their graph.
+    pub verifications: u64,
+    /// Verifications which found that the closure's work had changed.
+    pub divergences: u64,
     /// Warm-ups and recordings that first had to change which outputs the pool holds.
     pub restores: u64,
     /// Recordings made because an input had moved or changed size.
@@ -103,7 +119,11 @@ pub struct TreeStats {
     pub evicted_for_bytes: u64,
     /// Graphs dropped because they, or one before them, had lost a static input.
     pub dropped_for_input: u64,
-    /// Calls that ran uncaptured because they write to an input that would be copied.
+    /// Calls that ran uncaptured because their key's work has been found to change.
+    pub uncaptured_for_divergence: u64,
+    /// Calls that ran uncaptured because too many recordings had not repaid their cost.
+    pub uncaptured_for_cost: u64,
+    /// Calls that ran uncaptured because an input that would be copied is written, or overlaps another.
     pub uncaptured_for_write: u64,
     /// Calls that ran uncaptured because of [`TreeOptions::max_rerecordings`].
     pub uncaptured_for_rerecording: u64,
@@ -116,8 +136,10 @@ pub struct TreeStats {
 }
 
 /// Why a call runs uncaptured.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fallback {
+    Divergence,
+    Cost,
     Write,
     Rerecording,
     Path,
@@ -127,6 +149,8 @@ pub(super) enum Fallback {
 impl Fallback {
     pub(super) fn counter(self, stats: &mut TreeStats) -> &mut u64 {
         match self {
+            Self::Divergence => &mut stats.uncaptured_for_divergence,
+            Self::Cost => &mut stats.uncaptured_for_cost,
             Self::Write => &mut stats.uncaptured_for_write,
             Self::Rerecording => &mut stats.uncaptured_for_rerecording,
             Self::Path => &mut stats.uncaptured_for_path,
@@ -136,7 +160,13 @@ impl Fallback {
 
     pub(super) fn explanation(self) -> &'static str {
         match self {
-            Self::Write => "it writes to an input that is neither fixed nor an output of this step",
+            Self::Divergence => "its closure does not do the same each time",
+            Self::Cost => {
+                "too many graphs have been recorded and hardly replayed, so from now on a key has to recur first"
+            }
+            Self::Write => {
+                "an input that is neither fixed nor an output of this step is written, or partly overlaps another; make it fixed or read-only"
+            }
             Self::Rerecording => {
                 "it has been recorded too often; do its fixed inputs, or the buffers that it captures, keep changing?"
             }

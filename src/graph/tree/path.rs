@@ -31,6 +31,11 @@ impl Path {
         self.calls = 0;
     }
 
+    /// Notes that the latest call has no node, so that only warm-ups can follow it.
+    pub(super) fn leave_tree(&mut self) {
+        self.position = Position::OffTree;
+    }
+
     /// Notes a call, whose new blocks are to be added next.
     #[inline]
     pub(super) fn begin_call(&mut self, run: u64) {

@@ -6,7 +6,7 @@ use super::{Call, KeyId};
 use crate::Pool;
 use crate::pool::{BlockId, Lifetimes};
 
-/// A tree remembers every key, but the lifetimes of only this many.
+/// A tree remembers the lifetimes of only this many keys.
 const MAX_KEPT: usize = 256;
 
 /// One input of a call, as far as a plan is concerned.
@@ -27,6 +27,12 @@ struct Rehearsal {
 #[derive(Default)]
 pub(super) struct Rehearsals(VecDeque<Rehearsal>);
 
+impl Rehearsal {
+    fn host_bytes(&self) -> u64 {
+        (size_of::<Self>() + size_of_val(&self.inputs[..])) as u64 + self.lifetimes.host_bytes()
+    }
+}
+
 impl Call<'_> {
     pub(super) fn shapes(&self, pool: &Pool) -> Vec<InputShape> {
         let pool = pool.lock();
@@ -46,6 +52,22 @@ impl Rehearsals {
         self.0.retain(|rehearsal| rehearsal.key != key);
         self.0.extend(lifetimes.map(|lifetimes| Rehearsal { key, inputs, lifetimes }));
         self.0.drain(..self.0.len().saturating_sub(MAX_KEPT));
+    }
+
+    pub(super) fn host_bytes(&self) -> u64 {
+        self.0.iter().map(Rehearsal::host_bytes).sum()
+    }
+
+    /// Forgets the oldest until the rest take at most `bytes`, or only the newest is left.
+    pub(super) fn shrink_to(&mut self, bytes: u64) {
+        let mut total = self.host_bytes();
+        while total > bytes && self.0.len() > 1 {
+            total -= self.0.pop_front().map_or(0, |oldest| oldest.host_bytes());
+        }
+    }
+
+    pub(super) fn forget_keys(&mut self, is_known: impl Fn(KeyId) -> bool) {
+        self.0.retain(|rehearsal| is_known(rehearsal.key));
     }
 
     /// The lifetimes for a call with `inputs`, if its key has warmed up with inputs of the same sizes.

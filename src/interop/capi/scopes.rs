@@ -8,6 +8,7 @@ use super::foreign::{Destructor, Foreign};
 use super::pools::PoolHandle;
 use super::status::{Status, guard, release};
 use super::streams::StreamHandle;
+use crate::pool::Purpose;
 use crate::{Attachment, Capture, CaptureOptions, Claims, Pool, Result, Stream, raw};
 
 /// Sends allocations to a pool. A pool has one at a time. Unless it has a predicate, it must end on the
@@ -72,7 +73,7 @@ pub unsafe extern "C" fn graphpool_scope_warm_up(
 ) -> Status {
     // SAFETY: the caller's duty.
     begin(pool, stream, unsafe { string(name) }, out, |pool, stream, options| {
-        Capture::begin_warm_up(pool, stream, &options, false).map(Scope::WarmUp)
+        Capture::begin_warm_up(pool, stream, &options, Purpose::Use).map(Scope::WarmUp)
     })
 }
 

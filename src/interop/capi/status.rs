@@ -70,6 +70,7 @@ impl From<Error> for Failure {
             | Error::ForeignPool { .. }
             | Error::Capturing { .. }
             | Error::NotCapturing
+            | Error::NoPool
             | Error::UserCapturing
             | Error::CaptureInvalidated => Status::Capture,
             Error::RestoreConflict { .. } => Status::Conflict,

@@ -67,6 +67,7 @@ impl Auditor<'_> {
         let graph = name.to_owned();
         let Some(contents) = contents else {
             return Audit {
+                work: None,
                 graph,
                 coverage: Coverage::None,
                 findings: Vec::new(),
@@ -109,7 +110,7 @@ impl Auditor<'_> {
         {
             recording.set_audited();
         }
-        Audit { graph, coverage, findings, unread }
+        Audit { graph, coverage, findings, unread, work: None }
     }
 
     /// A finding for each copy, and each of the words `on_host`, whose host memory the graph does not own.
@@ -202,7 +203,7 @@ impl Auditor<'_> {
                 is_alive |= if is_own {
                     keep_earlier_output(lane, slot, is_sure)
                 } else {
-                    self.pin(lane, slot, is_sure)
+                    self.pin(lane, slot, word, is_sure)
                 };
             }
             if !is_alive {
@@ -243,13 +244,14 @@ impl Auditor<'_> {
 
     /// Pins an outside block, and says whether it was alive during the capture. If it was not, its bytes
     /// are there only because another graph happens to pin them.
-    fn pin(&self, lane: &mut Lane, slot: Slot, is_sure: bool) -> bool {
+    fn pin(&self, lane: &mut Lane, slot: Slot, word: Word, is_sure: bool) -> bool {
         let this = lane.block_ref(slot);
         let memory = lane.memory_mut();
         self.with_route(|route| {
             let block = &memory[slot];
             let was_alive = block.owners > 0 || block.is_transient() || route.has_pinned(this);
             route.pin(this, memory, if is_sure { Reason::Used } else { Reason::Possible });
+            route.update_pin(this, |pin| pin.note_word(word));
             was_alive
         })
     }
@@ -317,8 +319,9 @@ fn keep_earlier_output(lane: &mut Lane, slot: Slot, is_sure: bool) -> bool {
     let output = pool.overwrites().provenance(memory, slot);
     if let Some(recording) = pool.recording_mut() {
         recording.touch(memory[slot].span());
-        if let Some(output) = output.filter(|_| is_sure) {
-            recording.add_input(memory.id(slot), output);
+        match output.filter(|_| is_sure) {
+            Some(output) => recording.add_input(memory.id(slot), output),
+            None => recording.add_possible_input(memory.id(slot)),
         }
     }
     memory[slot].owners > 0

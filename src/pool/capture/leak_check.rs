@@ -133,7 +133,7 @@ fn report(
         Stray { address, found }
     };
     let strays = strays.into_iter().map(describe).collect();
-    LeakReport { pool, graph: None, unaccounted, pending, strays, outputs: Vec::new() }
+    LeakReport { pool, graph: None, unaccounted, pending, strays, outputs: Vec::new(), work: None }
 }
 
 /// For each of the sorted `addresses` that lies in a live block, that block and the name of its pool.

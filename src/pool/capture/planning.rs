@@ -15,7 +15,7 @@ use crate::pool::engine::{Core, Goal, GrowthGuard, PoolHandle};
 use crate::pool::lane::PoolLane;
 use crate::pool::memory::{BlockId, LARGE};
 use crate::pool::options::Backing;
-use crate::pool::private::{Lifetimes, PlannedOffsets};
+use crate::pool::private::{Lifetimes, PlannedOffsets, PlannedSpan};
 use crate::report::{Estimate, Share};
 use crate::{Error, Result};
 
@@ -146,7 +146,8 @@ pub(super) fn follow(pool: &PoolHandle, lifetimes: &Lifetimes, outputs_apart: bo
     if !spans.is_empty()
         && let Some(start) = back(pool, &growth, region.len(), &pages)?
     {
-        let mut spans = spans.iter().map(|span| shifted(span, start));
+        let mut spans =
+            spans.iter().map(|span| PlannedSpan { arena: LARGE, span: shifted(span, start) });
         let by_branch = lifetimes.branch_lens.iter().map(|&len| spans.by_ref().take(len).collect());
         let pages = pages.iter().map(|span| shifted(span, start));
         plan = PlannedOffsets::new(by_branch.collect(), pages.collect());

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use super::audit::Auditor;
 use super::replay::{Links, Replayer};
-use super::{Claim, LockedPool, leak_check, planning};
+use super::{Baseline, Claim, LockedPool, leak_check, planning};
 use crate::device::{CaptureId, Patience, RawGraph, Stream, Watch};
 use crate::history::Stack;
 use crate::pool::buffer::Buffer;
 use crate::pool::engine::{PoolHandle, finish_frees, retire_graphs};
-use crate::pool::lane::{Match, PoolParts, Reason, Route, Target, unpin};
+use crate::pool::lane::{BlockRef, Match, Pin, PoolParts, Reason, Route, Target, unpin};
 use crate::pool::options::Checks;
 use crate::pool::private::{
-    Constant, Kind, Lease, Lifetimes, Opening, Outcome, PlannedOffsets, Recording, Writer,
+    Constant, Ended, HostData, Kind, Layout, Lease, Lifetimes, Opening, Outcome, PlannedOffsets,
+    Purpose, Recording, Writer,
 };
 use crate::report::{Audit, Coverage};
 use crate::{Error, Result};
@@ -25,10 +26,27 @@ pub(crate) struct RecorderOptions {
     pub stacks: bool,
     /// The graph may be given pointers that it does not use.
     pub lenient: bool,
-    /// The recording is only there to learn its blocks' lifetimes from.
-    pub is_rehearsal: bool,
+    pub purpose: Purpose,
+    /// The graph is to be compared with another, so it needs a [`Baseline`].
+    pub is_compared: bool,
+    /// The level to keep to, instead of the allocator's present one.
+    pub checks: Option<Checks>,
     /// Later recordings may reuse the bytes of this one's outputs.
     pub transient: bool,
+}
+
+impl RecorderOptions {
+    pub(crate) fn new(kind: Kind) -> Self {
+        Self {
+            kind,
+            stacks: true,
+            lenient: false,
+            purpose: Purpose::Use,
+            is_compared: false,
+            checks: None,
+            transient: false,
+        }
+    }
 }
 
 /// Holds a pool open for one recording. Dropping it abandons a recording that has not finished.
@@ -53,6 +71,9 @@ pub(crate) struct Finished {
     pub constants: Vec<Constant>,
     /// For a planned capture, how many blocks have departed from the plan.
     pub strays: Option<u64>,
+    pub(super) layout: Layout,
+    pub(super) host_data: HostData,
+    pub(super) checks: Checks,
     links: Links,
 }
 
@@ -65,11 +86,13 @@ impl Recorder {
         name: Option<&str>,
         options: RecorderOptions,
     ) -> Result<Self> {
-        let RecorderOptions { kind, is_rehearsal, .. } = options;
+        let kind = options.kind;
+        let is_rehearsal = options.purpose == Purpose::Rehearsal;
         let shared = pool.shared();
         pool.core().refuse_bad_setting()?;
-        let checks = match kind {
-            Kind::Scope => Checks::Off,
+        let checks = match options.checks {
+            Some(checks) => checks,
+            None if kind == Kind::Scope => Checks::Off,
             _ if shared.wants_guards()? => Checks::Full,
             _ => shared.checks().min(Checks::Audit),
         };
@@ -80,17 +103,20 @@ impl Recorder {
         finish_frees(pool.lane(), Patience::Brief)?;
 
         // A warm-up is a run, so it takes its turn among the pool's replays.
-        let mut replay_order = (kind == Kind::WarmUp).then(|| pool.lock_replay_order());
+        let mut run_lock = (kind == Kind::WarmUp).then(|| pool.run_lock().write());
         let mut lane = pool.lock();
         lane.refuse_recording()?;
         lane.refuse_asleep()?;
         let PoolParts { memory, pool: private, .. } = lane.parts();
         private.refuse_mixing(kind)?;
-        if let (Some(last_end), Some(stream)) = (&mut replay_order, origin) {
+        if let (Some(last_end), Some(stream)) = (&mut run_lock, origin) {
             private.order_mut().begin_run(stream, last_end)?;
         }
         let (recording, lease) =
             private.open(memory, Opening { kind, origin, name, stack, is_rehearsal });
+        if options.is_compared {
+            recording.make_comparable();
+        }
         Ok(Self {
             options,
             graph: recording.graph(),
@@ -119,7 +145,7 @@ impl Recorder {
         while let Err(other) = self.pool.shared().routes().open(matcher(), self.target()) {
             other.lane.lock().map_or(Ok(()), |lane| lane.refuse_recording())?;
         }
-        if capture.is_some() && !self.options.is_rehearsal {
+        if capture.is_some() && self.options.purpose == Purpose::Use {
             self.pool.lock().memory().counters().update(|stats| stats.captures += 1);
         }
         Ok(capture)
@@ -138,7 +164,8 @@ impl Recorder {
             graph: self.graph,
             stacks: self.options.stacks,
             checks: self.checks,
-            is_rehearsal: self.options.is_rehearsal,
+            is_rehearsal: self.options.purpose == Purpose::Rehearsal,
+            is_replayed_by_us: self.options.kind == Kind::Own,
         }
     }
 
@@ -157,6 +184,15 @@ impl Recorder {
     /// Has the graph own `owner`, and with it the `host` memory.
     pub(crate) fn keep(&self, owner: Box<dyn Send>, host: Range<u64>) {
         self.with(|recording| recording.keep(owner, host));
+    }
+
+    /// Notes what the host memory at `address` holds, which the graph owns.
+    pub(crate) fn add_host_data(&self, address: u64, bytes: impl FnOnce() -> Arc<[u8]>) {
+        if self.options.is_compared {
+            // This calls the user's `as_ref`, so the pool is not locked.
+            let bytes = bytes();
+            self.with(|recording| recording.add_host_data(address, || bytes));
+        }
     }
 
     /// Gives a share in the lease to the graph that someone else is capturing on `stream`.
@@ -190,6 +226,11 @@ impl Recorder {
         planning::follow(&self.pool, lifetimes, outputs_apart)
     }
 
+    /// Has this capture put each block where the capture of `baseline` did, as far as it can.
+    pub(crate) fn repeat(&self, baseline: &Baseline) {
+        self.with(|recording| recording.follow(baseline.layout().as_plan()));
+    }
+
     pub(crate) fn is_planned(&self) -> bool {
         self.with(|recording| recording.plan().is_some()) == Some(true)
     }
@@ -204,22 +245,23 @@ impl Recorder {
         outputs: &[Claim],
         end: impl FnOnce() -> Result<(T, Option<Watch>)>,
     ) -> Result<(T, Finished)> {
-        let RecorderOptions { kind, lenient, is_rehearsal, .. } = self.options;
+        let RecorderOptions { kind, lenient, purpose, .. } = self.options;
         self.seal_guards()?;
         let (ended, contents) = end()?;
         let auditor = Auditor { pool: &self.pool, graph: self.graph, lenient };
         let audit = auditor.audit(self.name(), contents.as_ref().and_then(|watch| watch.get()));
 
         self.claim(outputs);
-        if is_rehearsal {
+        if purpose == Purpose::Rehearsal {
             self.excuse_forks();
         }
         self.check()?;
         if audit.fails(lenient) {
             return Err(Error::Audit(Box::new(audit)));
         }
-        let wants_audit = kind != Kind::WarmUp && !is_rehearsal && self.checks > Checks::Off;
-        if !audit.is_clean() || (wants_audit && audit.coverage != Coverage::Complete) {
+        let wants_audit = kind != Kind::WarmUp && self.checks > Checks::Off;
+        let is_notable = !audit.is_clean() || (wants_audit && audit.coverage != Coverage::Complete);
+        if is_notable && purpose == Purpose::Use {
             tracing::warn!("{audit}");
         }
 
@@ -228,6 +270,9 @@ impl Recorder {
             lifetimes: None,
             constants: Vec::new(),
             strays: None,
+            layout: Layout::default(),
+            host_data: HostData::new(),
+            checks: self.checks,
             links: Links::default(),
         };
         let mut lane = self.pool.lock();
@@ -236,10 +281,17 @@ impl Recorder {
             finished.lifetimes = recording.lifetimes(memory);
             finished.constants = recording.take_constants();
             finished.strays = recording.plan().map(PlannedOffsets::strays);
+            (finished.layout, finished.host_data) = recording.take_comparable();
+        }
+        if let (Some(strays), Purpose::Use) = (finished.strays, purpose) {
+            memory.counters().update(|stats| {
+                stats.planned_captures += 1;
+                stats.strays += strays;
+            });
         }
         drop(lane);
-        // A captured rehearsal is thrown away with its outputs, so it is abandoned like a failure.
-        if kind == Kind::WarmUp || !is_rehearsal {
+        // A capture that is thrown away with its outputs is abandoned like a failure.
+        if kind == Kind::WarmUp || matches!(purpose, Purpose::Use | Purpose::Verification) {
             finished.links = self.close(Outcome::Passed);
         }
         Ok((ended, finished))
@@ -274,11 +326,22 @@ impl Recorder {
         self.pool.lock().recording_mut().filter(|open| open.graph() == self.graph).map(action)
     }
 
+    /// Keeps all other work from reading the persistent blocks that this graph is to fill.
+    fn mark_first_fills(&self, pins: &[(BlockRef, Pin)]) {
+        for (block, _) in pins.iter().filter(|(_, pin)| pin.is_first_fill()) {
+            if let Some(mut lane) = block.lane.lock() {
+                lane.memory_mut().mark_awaiting(block.slot, self.name().clone());
+                lane.shared().routes().note_lost_contents();
+            }
+        }
+    }
+
     /// Stops routing, and has the pool keep what the graph needs. This does nothing the second time.
     fn close(&self, outcome: Outcome) -> Links {
         // This is dropped last, with no lock held.
         let route = self.pool.shared().routes().close(self.pool.lane(), self.graph);
         let mut pins = route.as_deref().map(Route::take_pins).unwrap_or_default();
+        self.mark_first_fills(&pins);
         let mut lane = self.pool.lock();
         let Some(recording) = lane.pool().recording().filter(|open| open.graph() == self.graph)
         else {
@@ -287,13 +350,13 @@ impl Recorder {
         // A complete audit has given a stronger reason to each freed block that the graph points into.
         let is_audited = recording.is_audited();
         let unused: Vec<_> =
-            pins.extract_if(.., |(_, reason)| is_audited && *reason == Reason::Freed).collect();
+            pins.extract_if(.., |(_, pin)| is_audited && pin.reason == Reason::Freed).collect();
 
         lane.end_quarantine();
         let PoolParts { memory, pool, guards, log } = lane.parts();
         let pinned = pins.iter().map(|&(block, _)| block.into()).collect();
         let closed = pool.close_recording(memory, outcome, pinned, guards.close_recording(log));
-        let (inputs, outputs) = closed.unwrap_or_default();
+        let Ended { inputs, maybe_inputs, outputs } = closed.unwrap_or_default();
         if outcome == Outcome::Passed && self.options.transient {
             super::checkpoint::make_transient(&mut lane, &outputs);
         }
@@ -301,7 +364,7 @@ impl Recorder {
         for (block, _) in unused {
             unpin(block);
         }
-        Links { inputs, pins }
+        Links { inputs, maybe_inputs, pins }
     }
 }
 

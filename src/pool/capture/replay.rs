@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use ahash::AHashMap;
 use rangemap::RangeSet;
 
 use super::LockedPool;
@@ -11,16 +12,26 @@ use crate::device::{Fence, RawGraph, Stream, Transfer};
 use crate::pool::buffer::{Buffer, WeakBuffer};
 use crate::pool::engine::PoolHandle;
 use crate::pool::guards::wait_for_poison;
-use crate::pool::lane::{BlockRef, LaneRef, PoolParts, Reason};
-use crate::pool::memory::{BlockId, Symbols};
-use crate::pool::private::{Inputs, Lease, Writer};
+use crate::pool::lane::{BlockRef, BlockUse, LaneRef, Pin, PoolParts, Reason};
+use crate::pool::memory::{BlockId, Missing, Symbols};
+use crate::pool::private::{Inputs, Lease, PinnedBlock, RunLock, Writer};
 use crate::report::Pinned;
+use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::Ordering::Relaxed;
 
 /// The blocks that a graph uses but did not allocate.
 #[derive(Default)]
 pub(super) struct Links {
     pub inputs: Inputs,
-    pub pins: Vec<(BlockRef, Reason)>,
+    pub maybe_inputs: Vec<BlockId>,
+    pub pins: Vec<(BlockRef, Pin)>,
+}
+
+/// Copies that are part of a run, though not of its graph.
+#[derive(Default)]
+pub(crate) struct Copies {
+    pub before: Vec<Transfer>,
+    pub after: Vec<Transfer>,
 }
 
 /// A graph, and its hold on a pool.
@@ -29,16 +40,27 @@ pub(crate) struct Replayer {
     writer: Arc<Writer>,
     /// The earlier outputs of the pool that the graph reads.
     inputs: Inputs,
-    pins: Vec<BlockRef>,
-    /// Those of `pins` that are outputs of other pools, and that the graph is known to read.
-    foreign_inputs: Vec<BlockRef>,
+    /// The earlier outputs of the pool that it points into, and may or may not read.
+    maybe_inputs: Vec<BlockId>,
+    pins: AHashMap<BlockRef, Pin>,
+    foreign: ForeignInputs,
     /// For each of `pins` that is guarded, the point at which its poison has been written.
     poisoned: Vec<Arc<Fence>>,
     /// Those of `pins` that had an owner when the capture ended.
     owned_pins: Vec<WeakBuffer>,
+    /// What the device's count of lost contents was when every pin was last found to be written.
+    lost_contents: AtomicU64,
     /// This is dropped before the pool, which may be the last thing to hold the allocator.
     _lease: Arc<Lease>,
     pool: Arc<PoolHandle>,
+}
+
+/// The outputs of other pools that a graph is known to read.
+#[derive(Default)]
+struct ForeignInputs {
+    blocks: Vec<(BlockRef, BlockUse)>,
+    /// The run locks of those pools, in order of address.
+    locks: Vec<Arc<RunLock>>,
 }
 
 impl Replayer {
@@ -47,40 +69,45 @@ impl Replayer {
         raw: RawGraph,
         writer: Arc<Writer>,
         lease: Arc<Lease>,
-        Links { inputs, pins }: Links,
+        Links { inputs, maybe_inputs, pins }: Links,
     ) -> Self {
-        let mut replayer = Self {
+        let mut foreign = ForeignInputs::default();
+        let mut poisoned = Vec::new();
+        let mut owned_pins = Vec::new();
+        for &(block, pin) in &pins {
+            let Some(lane) = block.lane.lock() else { continue };
+            // A replay must not be refused over a word that may be padding.
+            if let Some(other) = lane.private().filter(|_| pin.reason == Reason::Used) {
+                foreign.blocks.push((block, BlockUse { run: pin.run, ..BlockUse::READ }));
+                foreign.locks.push(other.order().lock().clone());
+            }
+            poisoned.extend(lane.guards().poisoned(block.slot).cloned());
+            owned_pins.extend(WeakBuffer::of(&lane, block.slot));
+        }
+        foreign.locks.sort_unstable_by_key(Arc::as_ptr);
+        foreign.locks.dedup_by_key(|lock| Arc::as_ptr(lock));
+        Self {
             raw,
             writer,
             inputs,
-            pins: pins.iter().map(|&(pin, _)| pin).collect(),
-            foreign_inputs: Vec::new(),
-            poisoned: Vec::new(),
-            owned_pins: Vec::new(),
+            maybe_inputs,
+            pins: pins.into_iter().collect(),
+            foreign,
+            poisoned,
+            owned_pins,
+            lost_contents: AtomicU64::new(0),
             _lease: lease,
             pool,
-        };
-        for (pin, reason) in pins {
-            let Some(lane) = pin.lane.lock() else { continue };
-            // A replay must not be refused over a word that may be padding.
-            if reason == Reason::Used && lane.is_private() {
-                replayer.foreign_inputs.push(pin);
-            }
-            replayer.poisoned.extend(lane.guards().poisoned(pin.slot).cloned());
-            replayer.owned_pins.extend(WeakBuffer::of(&lane, pin.slot));
         }
-        replayer
     }
 
-    /// Launches the graph, after all the work that uses the bytes that it will overwrite.
-    ///
-    /// The `copies` into those bytes are made first. Before any other replay can begin, `then` is called
-    /// with the number of this run.
+    /// Launches the graph between its `copies`, after all the work that uses the bytes that it will
+    /// overwrite. Before any other replay can begin, `then` is called with the number of this run.
     #[inline]
     pub(crate) fn replay<T>(
         &self,
         stream: &Stream,
-        copies: &[Transfer],
+        copies: &Copies,
         then: impl FnOnce(&mut LockedPool, u64) -> T,
     ) -> Result<T> {
         let shared = self.pool.shared();
@@ -94,13 +121,29 @@ impl Replayer {
         for poisoned in &self.poisoned {
             wait_for_poison(stream, poisoned)?;
         }
-        self.use_foreign_inputs(stream)?;
 
-        let mut last_end = self.pool.lock_replay_order();
+        // The pools that the graph reads from must not replay between their checks and its launch.
+        let own_lock = self.pool.run_lock();
+        let locks = &self.foreign.locks;
+        let split = locks.partition_point(|lock| Arc::as_ptr(lock) < Arc::as_ptr(own_lock));
+        let _earlier: Vec<_> = locks[..split].iter().map(|lock| lock.read_among_others()).collect();
+        let mut last_end = own_lock.write();
+        let _later: Vec<_> = locks[split..].iter().map(|lock| lock.read_among_others()).collect();
+
+        let lost_contents = shared.routes().lost_contents();
+        let is_unchecked = lost_contents != self.lost_contents.load(Relaxed);
+        let to_be_written = if is_unchecked { self.refuse_missing_contents()? } else { Vec::new() };
+        self.use_foreign_inputs(stream)?;
         self.begin_run(stream, &mut last_end)?;
-        let launched = stream.copy(copies).and_then(|()| self.raw.launch_pooled(stream));
+        let launched = (stream.copy(&copies.before))
+            .and_then(|()| self.raw.launch_pooled(stream))
+            .and_then(|()| stream.copy(&copies.after));
         if stream.key().is_per_thread() {
             *last_end = stream.fence().ok();
+        }
+        if is_unchecked && launched.is_ok() {
+            mark_written(to_be_written);
+            self.lost_contents.store(lost_contents, Relaxed);
         }
 
         let mut lane = self.pool.lock();
@@ -112,16 +155,42 @@ impl Replayer {
 
     /// Fails if the graph's pool is asleep, or that of any block that it has pinned.
     fn refuse_asleep(&self) -> Result<()> {
-        let lanes = self.pins.iter().map(|pin| pin.lane).chain([self.pool.lane()]);
+        let lanes = self.pins.keys().map(|block| block.lane).chain([self.pool.lane()]);
         lanes.filter_map(LaneRef::lock).try_for_each(|lane| lane.refuse_asleep())
+    }
+
+    /// Fails if the graph may read a block that nobody has written. Returns the blocks that have no
+    /// contents now, and will get them from this replay.
+    #[cold]
+    fn refuse_missing_contents(&self) -> Result<Vec<BlockRef>> {
+        let mut to_be_written = Vec::new();
+        for (&block, pin) in &self.pins {
+            let Some(lane) = block.lane.lock() else { continue };
+            let id = lane.memory().id(block.slot);
+            match lane.memory().missing(id) {
+                None => {}
+                Some(_) if pin.overwrites(lane.memory()[block.slot].requested) => {
+                    to_be_written.push(block)
+                }
+                Some(Missing::AwaitsGraph(_)) if pin.is_first_fill() => to_be_written.push(block),
+                Some(_) if pin.is_scratch() => {}
+                Some(_) => lane.refuse_missing(id, None)?,
+            }
+        }
+        let lane = self.pool.lock();
+        self.maybe_inputs.iter().try_for_each(|&id| lane.refuse_missing(id, None))?;
+        Ok(to_be_written)
     }
 
     #[inline]
     fn use_foreign_inputs(&self, stream: &Stream) -> Result<()> {
-        for input in &self.foreign_inputs {
-            let Some(mut lane) = input.lane.lock() else { continue };
-            lane.refuse_discarded(lane.memory().id(input.slot), None)?;
-            lane.use_output(input.slot, stream, Some(self.name()))?;
+        let mut followed = None;
+        for &(block, usage) in &self.foreign.blocks {
+            let Some(mut lane) = block.lane.lock_pool() else { continue };
+            lane.use_output(block.slot, stream, usage, Some(self.name()))?;
+            if followed.replace(block.lane) != Some(block.lane) {
+                lane.pool().order().follow_last_run(stream)?;
+            }
         }
         Ok(())
     }
@@ -134,7 +203,7 @@ impl Replayer {
             lane.refuse_recording()?;
         }
         for (&id, input) in &self.inputs {
-            lane.refuse_discarded(id, Some(input))?;
+            lane.refuse_missing(id, Some(input))?;
             lane.pool_mut().check_written(input, Some(self.name()))?;
         }
         lane.pool_mut().order_mut().begin_run(stream, last_end)
@@ -144,6 +213,7 @@ impl Replayer {
     pub(crate) fn stop_checking(&mut self, inputs: impl Iterator<Item = BlockId>) {
         for input in inputs {
             self.inputs.remove(&input);
+            self.maybe_inputs.retain(|&other| other != input);
         }
     }
 
@@ -177,13 +247,32 @@ impl Replayer {
             drop(lane);
             Some(Pinned { block: symbols.block(block), pool, dropped })
         };
-        let mut pins: Vec<_> = self.pins.iter().filter_map(describe).collect();
+        let mut pins: Vec<_> = self.pins.keys().filter_map(describe).collect();
         pins.sort_by_key(|pin| (Reverse(pin.block.bytes), pin.block.address));
         pins
     }
 
     pub(crate) fn is_pinning(&self, buffer: &Buffer) -> bool {
-        buffer.block().is_some_and(|block| self.pins.contains(&block))
+        buffer.block().is_some_and(|block| self.pins.contains_key(&block))
+    }
+
+    /// Whether the graph has the address of the block of `buffer`, other than as an input that its caller checks.
+    #[inline]
+    pub(crate) fn points_into(&self, buffer: &Buffer) -> bool {
+        match buffer.block() {
+            Some(block) if block.lane == self.pool.lane() => {
+                self.inputs.keys().chain(&self.maybe_inputs).any(|input| input.slot == block.slot)
+            }
+            _ => self.is_pinning(buffer),
+        }
+    }
+
+    /// About how much host memory this takes, beside the driver's.
+    pub(crate) fn host_bytes(&self) -> u64 {
+        let pins = self.pins.capacity() * size_of::<(BlockRef, Pin, WeakBuffer, PinnedBlock)>();
+        // The pool has the graph's footprint, which is about as long as its writes.
+        let spans = 2 * self.writes().len() * size_of::<[u64; 4]>();
+        (size_of::<Self>() + pins + spans) as u64
     }
 
     /// The bytes of the pool that each replay overwrites.
@@ -205,10 +294,18 @@ impl Replayer {
     }
 }
 
+fn mark_written(blocks: Vec<BlockRef>) {
+    for block in blocks {
+        if let Some(mut lane) = block.lane.lock() {
+            lane.memory_mut().mark_written(block.slot);
+        }
+    }
+}
+
 /// Orders the work that is about to be queued on `stream` as if it were the pool's next run.
 pub(crate) fn order_after_last_run(pool: &PoolHandle, stream: &Stream) -> Result<()> {
     pool.shared().device().check_stream(stream)?;
     stream.refuse_capture("replay a graph")?;
-    let mut last_end = pool.lock_replay_order();
+    let mut last_end = pool.run_lock().write();
     pool.lock().pool_mut().order_mut().begin_run(stream, &mut last_end)
 }

@@ -24,6 +24,9 @@ pub(crate) fn capture_upload(
     if let Some(mut lane) = target.lane.lock()
         && let Some(recording) = lane.recording_mut()
     {
+        if let Some(host) = &host {
+            recording.add_host_data(host.start, || bytes.into());
+        }
         recording.add_constant(Constant { address, bytes: bytes.len() as u64, stack }, host);
     }
     Ok(true)

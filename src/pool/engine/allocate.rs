@@ -1,15 +1,15 @@
 //! Allocation beyond the fast path: choosing a request's pool, and asking its lane.
 
+use super::persistent::{self, is_persistent};
 use super::{Core, finish_frees, guard_checks};
-use crate::device::{CaptureStatus, DeviceError, Patience, Stream};
+use crate::device::{DeviceError, Patience, Stream};
 use crate::heap::MAX_LEN;
 use crate::history::{Addresses, Context, unwind};
-use crate::pool::lane::{
-    Destination, LaneRef, Refusal, RoutedRequest, Taken, directory, is_persistent,
-};
+use crate::pool::lane::{Destination, LaneRef, Refusal, RoutedRequest, Taken, directory};
 use crate::pool::memory::{GUARD, Request};
 use crate::pool::options::Checks;
 use crate::report::OutOfMemory;
+use crate::sync::atomic::Ordering;
 use crate::{Error, Result};
 
 /// Why an allocation has failed.
@@ -80,7 +80,12 @@ impl Core {
                 self.take_or_grow(&routed)
             };
             match attempt {
-                Ok(taken) => return Ok(Some(taken)),
+                Ok((block, address)) => {
+                    if let Destination::Persistent(target) = routed.destination {
+                        persistent::note_birth(&self.shared, target, block, stream);
+                    }
+                    return Ok(Some((block, address)));
+                }
                 Err(Stop::RouteClosed) => {}
                 Err(Stop::Failed(failure)) => return Err(failure),
             }
@@ -90,7 +95,7 @@ impl Core {
     /// Decides which pool a request is for, and whether its block is guarded.
     fn route<'a>(&self, mut request: Request, stream: &'a Stream) -> Result<RoutedRequest<'a>> {
         let routes = self.shared.routes();
-        let capture = if routes.any() { stream.capture_id()? } else { None };
+        let capture = if stream.runs()? { None } else { stream.capture_id()? };
         // A warm-up runs for real, so to it a persistent block is just an ordinary one.
         let target = if capture.is_none() && is_persistent() {
             None
@@ -98,8 +103,12 @@ impl Core {
             routes.target(self.shared.id(), capture, stream)
         };
         let destination = match target {
+            // PyTorch allows this, and its programs keep such blocks alive themselves.
+            None if capture.is_some() && !self.expects_unrecorded_uses.load(Ordering::Relaxed) => {
+                return Err(Error::NoPool);
+            }
             None => Destination::Stream,
-            Some(_) if is_persistent() => Destination::Persistent,
+            Some(target) if is_persistent() => Destination::Persistent(target),
             Some(target) if target.allocator == self.shared.id() => Destination::Recording(target),
             Some(target) => {
                 let pool = target.lane.lock().map(|lane| lane.name().to_owned());
@@ -108,16 +117,14 @@ impl Core {
         };
         match destination {
             Destination::Recording(target) => request.planned |= target.is_rehearsal,
-            Destination::Stream | Destination::Persistent => self.refuse_default_asleep()?,
+            Destination::Stream | Destination::Persistent(_) => self.refuse_default_asleep()?,
         }
         request.guarded = request.bytes < MAX_LEN - GUARD
             && match destination {
                 Destination::Recording(target) => target.checks == Checks::Full,
-                Destination::Persistent => self.shared.wants_guards()?,
+                Destination::Persistent(_) => self.shared.wants_guards()?,
                 // Our kernels must stay out of a capture that no pool is attached to.
-                Destination::Stream => {
-                    self.shared.wants_guards()? && stream.status()? == CaptureStatus::None
-                }
+                Destination::Stream => self.shared.wants_guards()? && stream.runs()?,
             };
         let keeps_stack = target.map_or(request.guarded, |target| target.stacks);
         Ok(RoutedRequest { request, stream, destination, stack: &[], keeps_stack })
@@ -142,7 +149,7 @@ impl Core {
     pub(super) fn existing_lane(&self, routed: &RoutedRequest<'_>) -> Option<LaneRef> {
         match routed.destination {
             Destination::Recording(target) => Some(target.lane),
-            Destination::Persistent => self.default_lane(None),
+            Destination::Persistent(_) => self.default_lane(None),
             Destination::Stream => {
                 let key = routed.stream.key();
                 let recent = directory::recent_lane_for(self.shared.id(), key);

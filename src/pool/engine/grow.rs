@@ -69,7 +69,7 @@ impl Core {
     ) -> Result<LaneRef, Stop> {
         let home = match routed.destination {
             Destination::Recording(target) => return Ok(target.lane),
-            Destination::Persistent => None,
+            Destination::Persistent(_) => None,
             Destination::Stream => Some(routed.stream),
         };
         // A sleep that began after the request was routed would not know of a new lane.

@@ -64,7 +64,7 @@ fn arm(shared: &Shared, block: BlockRef, routed: &RoutedRequest<'_>) -> Result<(
     };
     Ok(match routed.destination {
         // On the capturing stream, the block would be poisoned anew at every replay.
-        Destination::Persistent => log.on_own_stream(arm_on),
+        Destination::Persistent(_) => log.on_own_stream(arm_on),
         _ => arm_on(routed.stream),
     }?)
 }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::{Core, registry};
-use crate::device::{Device, Fence};
+use crate::device::Device;
 use crate::pool::lane::{Lane, LaneRef, PoolLane, Shared};
 use crate::pool::memory::{Counters, Extent};
 use crate::pool::options::{Backing, PoolOptions};
-use crate::pool::private::PrivatePool;
+use crate::pool::private::{PrivatePool, RunLock};
 use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::sync::{Mutex, MutexGuard, is_forked_child, rank};
+use crate::sync::is_forked_child;
 
 pub(crate) struct AllocatorHandle {
     core: Arc<Core>,
@@ -44,9 +44,7 @@ pub(crate) struct PoolHandle {
     lane: LaneRef,
     name: Arc<str>,
     counters: Arc<Counters>,
-    /// Locked throughout each replay, which puts the pool's runs in one order. It holds the end of the
-    /// last run if that was on a per-thread stream, which other threads cannot always wait for.
-    replay_order: Mutex<rank::ReplayOrder, Option<Fence>>,
+    run_lock: Arc<RunLock>,
     allocator: Arc<AllocatorHandle>,
 }
 
@@ -57,8 +55,9 @@ impl PoolHandle {
         let name: Arc<str> = options.name.unwrap_or_else(number).into();
         let counters = Counters::new(Extent::Pool);
         let pool = PrivatePool::new(name.clone(), options.id);
+        let run_lock = pool.order().lock().clone();
         let lane = allocator.core.open_private_lane(pool, options.backing, counters.clone());
-        Self { lane, name, counters, replay_order: Mutex::default(), allocator: allocator.clone() }
+        Self { lane, name, counters, run_lock, allocator: allocator.clone() }
     }
 
     #[inline]
@@ -102,8 +101,8 @@ impl PoolHandle {
     }
 
     #[inline]
-    pub(crate) fn lock_replay_order(&self) -> MutexGuard<'_, rank::ReplayOrder, Option<Fence>> {
-        self.replay_order.lock()
+    pub(crate) fn run_lock(&self) -> &Arc<RunLock> {
+        &self.run_lock
     }
 }
 

@@ -9,6 +9,7 @@ mod grow;
 mod guard_checks;
 mod handles;
 mod out_of_memory;
+mod persistent;
 mod reclaim;
 mod registry;
 mod sleep;
@@ -19,6 +20,7 @@ use ahash::AHashMap;
 pub(crate) use allocate::Failure;
 pub(crate) use guard_checks::verify;
 pub(crate) use handles::{AllocatorHandle, PoolHandle};
+pub(crate) use persistent::with_persistent;
 pub(crate) use reclaim::{Goal, finish_frees, retire_graphs};
 pub(crate) use registry::{disown, trim_orphans};
 

@@ -52,6 +52,7 @@ pub(super) fn explain(
         hidden_by_capture: survey.hidden_by_capture,
         largest_hole: survey.holes.into_iter().max_by_key(|hole| hole.bytes),
         holders: largest_holders(survey.holders),
+        work: None,
     }
 }
 

@@ -130,5 +130,5 @@ pub(super) fn report(mut found: Vec<Found>) -> Option<Corruption> {
             faults.push(Fault { kind, block, graph });
         }
     }
-    (!faults.is_empty()).then_some(Corruption { faults })
+    (!faults.is_empty()).then_some(Corruption { faults, work: None })
 }

@@ -53,13 +53,20 @@ pub(crate) struct LanePause(LaneRef);
 impl LanePause {
     /// If a scheduled profile asks for it, pauses the history of what a tree allocates in order to set up
     /// `key`. That is in the tree's `pool`, unless the call runs `outside` it on some stream.
-    pub(crate) fn for_tree(pool: &PoolHandle, key: &str, outside: Option<&Stream>) -> Option<Self> {
+    ///
+    /// With no `key` this is for a verification, which is routine and so worth no warning.
+    pub(crate) fn for_tree(
+        pool: &PoolHandle,
+        key: Option<&str>,
+        outside: Option<&Stream>,
+    ) -> Option<Self> {
         let history = pool.shared().history();
         let before = history.change(|control| {
             let applies = control.records() && control.trees != Trees::Recorded;
-            applies.then(|| std::mem::replace(&mut control.trees, Trees::LeftOutAndWarned))
+            let next = if key.is_some() { Trees::LeftOutAndWarned } else { control.trees };
+            applies.then(|| std::mem::replace(&mut control.trees, next))
         })?;
-        if before == Trees::LeftOut {
+        if let Some(key) = key.filter(|_| before == Trees::LeftOut) {
             tracing::warn!(
                 key,
                 "a tree warms up or records in the profile's active steps, and that is left out; \

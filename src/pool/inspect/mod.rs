@@ -7,4 +7,4 @@ pub(super) mod snapshot;
 
 pub(super) use observers::Observers;
 pub use observers::{FailedRequest, Observer};
-pub(crate) use retained::Balance;
+pub(crate) use retained::Census;

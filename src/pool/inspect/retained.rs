@@ -5,78 +5,115 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ahash::AHashMap;
-use rangemap::RangeSet;
 
 use crate::Result;
 use crate::device::{BoundStream, Patience};
 use crate::pool::engine::{Core, finish_frees, retire_graphs};
 use crate::pool::guards::CloneOrigin;
-use crate::pool::lane::{Lane, LaneRef};
+use crate::pool::lane::{Lane, LaneRef, PoolParts};
 use crate::pool::memory::{BlockCopy, Slot, Symbols};
-use crate::pool::private::{PinnedBlock, Writer};
+use crate::pool::private::{PinnedBlock, PrivatePool, Writer};
 use crate::report::{GraphInfo, HeldPool, Hold, Origin, Retained, Survivor};
+use crate::sync::atomic::{AtomicU64, Ordering};
 
-/// How much memory was in use at one moment. Taking one looks at no block.
-#[derive(Default)]
-pub(crate) struct Balance {
-    /// In live and pending blocks.
-    bytes: u64,
-    /// Live or transient.
-    blocks: u64,
-    graph_bytes: u64,
-    lanes: AHashMap<LaneRef, LaneBalance>,
+/// What an allocator held at one moment. Taking one looks at no block, and nor does asking whether
+/// anything newer is left.
+pub(crate) struct Census<'a> {
+    core: &'a Core,
+    id: u64,
+    starts: Starts,
 }
 
+/// A lane that is missing has been opened since.
+type Starts = AHashMap<LaneRef, Start>;
+
+/// What is newer than this in a lane is what has been retained.
 #[derive(Clone, Copy, Default)]
-struct LaneBalance {
+struct Start {
     /// The serial number of the lane's newest block.
     serial: u64,
-    /// The bytes that the lane's graphs keep mapped.
-    graph_bytes: u64,
+    /// The number of its newest graph.
+    graph: u64,
 }
 
-impl Balance {
-    /// Lets go of all that has been dropped, waiting for streams as needed, and counts what is left.
-    pub(in crate::pool) fn take(core: &Core) -> Result<Self> {
-        let lanes = core.lanes();
-        // What a graph has kept may own another graph.
-        loop {
-            lanes.iter().try_for_each(|&lane| retire_graphs(lane, Patience::Endless))?;
-            if !core.device().sweep() {
-                break;
-            }
+impl<'a> Census<'a> {
+    pub(in crate::pool) fn take(core: &'a Core) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        release_dropped(core)?;
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let mut starts = Starts::new();
+        for mut lane in core.locked_lanes() {
+            lane.open_census(id);
+            let graph = lane.private().map_or(0, PrivatePool::recordings);
+            starts.insert(lane.this(), Start { serial: lane.memory().serial(), graph });
         }
-        lanes.iter().try_for_each(|&lane| finish_frees(lane, Patience::Endless))?;
+        Ok(Self { core, id, starts })
+    }
 
-        let mut balance = Self::default();
-        for mut lane in lanes.into_iter().filter_map(LaneRef::lock) {
+    /// Lets go of all that has been dropped, and says whether any newer block or graph still keeps memory.
+    pub(crate) fn is_exceeded(&self) -> Result<bool> {
+        release_dropped(self.core)?;
+        Ok(self.core.locked_lanes().any(|mut lane| {
+            let start = self.starts.get(&lane.this()).copied().unwrap_or_default();
+            lane.censuses().has_newer_blocks(self.id, lane.memory())
+                || held_by_newer_graphs(&mut lane, start) > 0
+        }))
+    }
+
+    /// Describes those blocks and graphs.
+    pub(crate) fn retained(&self) -> Retained {
+        search(self.core, &self.starts)
+    }
+}
+
+impl Drop for Census<'_> {
+    fn drop(&mut self) {
+        for mut lane in self.starts.keys().filter_map(|lane| lane.lock()) {
+            lane.close_census(self.id);
+        }
+    }
+}
+
+/// Lets go of all that has been dropped, and describes what is left.
+pub(crate) fn all(core: &Core) -> Result<Retained> {
+    release_dropped(core)?;
+    Ok(search(core, &Starts::new()))
+}
+
+/// Lets go of the blocks and graphs that have been dropped, waiting for streams as needed.
+fn release_dropped(core: &Core) -> Result<()> {
+    let lanes = core.lanes();
+    // What a graph has kept may own another graph.
+    loop {
+        lanes.iter().try_for_each(|&lane| retire_graphs(lane, Patience::Endless))?;
+        if !core.device().sweep() {
+            break;
+        }
+    }
+    for lane in lanes {
+        finish_frees(lane, Patience::Endless)?;
+        if let Some(mut lane) = lane.lock() {
             lane.end_quarantine();
-            let memory = lane.memory();
-            let graph_bytes = memory.held_bytes();
-            balance.blocks += memory.transient_count() as u64;
-            balance.graph_bytes += graph_bytes;
-            balance.lanes.insert(lane.this(), LaneBalance { serial: memory.serial(), graph_bytes });
         }
-        let stats = core.stats();
-        balance.bytes = stats.allocated_bytes + stats.pending_bytes;
-        balance.blocks += stats.live_blocks;
-        Ok(balance)
     }
-
-    pub(crate) fn exceeds(&self, earlier: &Self) -> bool {
-        self.bytes > earlier.bytes
-            || self.blocks > earlier.blocks
-            || self.graph_bytes > earlier.graph_bytes
-    }
+    Ok(())
 }
 
-/// The blocks that have been allocated since `start` and are still there, and the pools that have grown.
-pub(crate) fn since(core: &Core, start: &Balance) -> Retained {
+/// The free bytes that only the graphs captured since `start` keep mapped.
+fn held_by_newer_graphs(lane: &mut Lane, start: Start) -> u64 {
+    let Some(PoolParts { memory, pool, .. }) = lane.as_pool() else { return 0 };
+    let footprints: Vec<_> =
+        pool.graphs().after(start.graph).map(|graph| &graph.footprint).collect();
+    if footprints.is_empty() { 0 } else { memory.free_bytes_held_only_by(&footprints) }
+}
+
+fn search(core: &Core, starts: &Starts) -> Retained {
     let mut search = Search::default();
-    for lane in core.locked_lanes() {
-        let start = start.lanes.get(&lane.this()).copied().unwrap_or_default();
+    for mut lane in core.locked_lanes() {
+        let start = starts.get(&lane.this()).copied().unwrap_or_default();
+        let held = held_by_newer_graphs(&mut lane, start);
         search.add_blocks(&lane, start.serial);
-        search.add_graphs(&lane, start.graph_bytes);
+        search.add_graphs(&lane, held);
     }
     search.report()
 }
@@ -143,8 +180,8 @@ impl Search {
         }
     }
 
-    /// Adds the lane's graphs, and its pool if they hold more than the `graph_bytes` that they did.
-    fn add_graphs(&mut self, lane: &Lane, graph_bytes: u64) {
+    /// Adds the lane's graphs, and its pool if the newer ones keep some free `bytes` mapped.
+    fn add_graphs(&mut self, lane: &Lane, bytes: u64) {
         let Some(pool) = lane.private() else { return };
         let first = self.graphs.len();
         for graph in pool.graphs().all() {
@@ -153,8 +190,6 @@ impl Search {
             }
             self.graphs.push((graph.writer.clone(), lane.name().to_owned()));
         }
-        let growth = lane.memory().held_bytes().saturating_sub(graph_bytes);
-        let bytes = growth.min(lane.memory().held_free_bytes(&RangeSet::new()));
         if bytes > 0 {
             let name = lane.name().to_owned();
             self.pools.push(FoundPool { name, bytes, graphs: first..self.graphs.len() });

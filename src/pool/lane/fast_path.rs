@@ -1,6 +1,6 @@
 //! Allocating from a stream's own cache, and freeing into it: a lock and a heap operation each.
 //!
-//! Three things send a call elsewhere: a recording that is open on the device, one of the lane's
+//! Three things send a call elsewhere: a recording or a capture that is open, one of the lane's
 //! [`Flags`], or for a free, one of the block's [extras](crate::pool::memory::Extras). A feature sets one
 //! of those in order to be called from [hooks](super::hooks), and never edits this file. Only the history has a short path of
 //! its own here, because it is meant to be left on.
@@ -26,6 +26,8 @@ pub(crate) fn take_cached<const RAW: bool>(
     if !(1..=MAX_LEN).contains(&(bytes as u64))
         || shared.routes().any()
         || stream.device() != shared.device()
+        // Someone may have begun a capture without attaching a pool.
+        || !matches!(stream.runs(), Ok(true))
     {
         return None;
     }
@@ -41,7 +43,7 @@ pub(crate) fn take_cached<const RAW: bool>(
 fn take_locked<const RAW: bool>(lane: LaneRef, bytes: usize) -> Option<(NonZeroU64, Slot)> {
     let request = Request { raw: RAW, ..Request::new(bytes) };
     let mut lane = lane.lock()?;
-    let (slot, address) = if lane.flags == Flags::default() {
+    let (slot, address) = if lane.flags.for_allocation() == Flags::default() {
         lane.memory.take(request)?
     } else {
         take_with_history(&mut lane, request.bytes, request.site, RAW)?
@@ -59,7 +61,7 @@ fn take_with_history(
     site: &'static Location<'static>,
     raw: bool,
 ) -> Option<(Slot, u64)> {
-    if lane.flags != Flags::HISTORY || lane.history.tape().takes_stacks() {
+    if lane.flags.for_allocation() != Flags::HISTORY || lane.history.tape().takes_stacks() {
         return None;
     }
     let (slot, address) =
@@ -82,9 +84,7 @@ pub(crate) fn disown(lane: LaneGuard, slot: Slot) -> Option<Device> {
 /// through [`disown_with_history`], and comes back here.
 #[inline(always)]
 fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Option<Device> {
-    let is_plain_lane = !lane.flags.has(Flags::PRIVATE)
-        && !lane.flags.has(Flags::ORPHANED)
-        && !lane.shared.routes().any();
+    let is_plain_lane = lane.flags.for_free() == Flags::default() && !lane.shared.routes().any();
     let Lane { memory, history, .. } = &mut *lane;
     if stack.is_none() && history.tape().knows(memory[slot].serial) {
         return disown_with_history(lane, slot);

@@ -35,7 +35,7 @@ impl Lane {
     fn after_pins(&mut self, slot: Slot) {
         self.unreachable(slot);
         if self.memory[slot].is_transient() {
-            self.guards.forget(slot);
+            self.vacating(slot);
             self.memory.forget_transient(slot);
         } else if self.memory[slot].users.is_empty() {
             self.after_users(slot);

@@ -4,13 +4,15 @@
 //! feature adds its calls here, and sets a [flag](super::Flags) or an
 //! [extra](crate::pool::memory::Extras) if it needs to hear of events that the fast path would handle.
 
+use std::num::NonZeroU64;
+
 use rangemap::RangeSet;
 
 use super::{Lane, PoolParts, Taken, Target};
 use crate::device::{CaptureStatus, Stream};
 use crate::history::{Context, Stack};
 use crate::pool::guards::wait_for_poison;
-use crate::pool::memory::{BlockId, KeptStack, Moved, Request, SavedBytes, Slot};
+use crate::pool::memory::{BlockId, KeptStack, Missing, Moved, Request, SavedBytes, Slot};
 use crate::pool::private::{Provenance, RecordingEnded};
 use crate::{Error, Result};
 
@@ -34,7 +36,7 @@ pub(crate) enum Destination {
     /// The default pool, though the stream is being captured. The graph may replay on any stream, so
     /// the block cannot have bytes that are free only in one stream's order. It goes in the lane that
     /// has no home.
-    Persistent,
+    Persistent(Target),
 }
 
 /// Why a lane will not make a block, whatever free spans it has.
@@ -44,12 +46,29 @@ pub(crate) enum Refusal {
 }
 
 /// What some work is about to do with a block.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Access {
-    /// It may read the block.
+    /// It may read, and may write.
     Read,
-    /// It writes this many bytes, and reads none.
-    Write(u64),
+    /// It writes every byte, and reads none.
+    Write,
+}
+
+/// One use of a block, by work that is about to be queued.
+#[derive(Clone, Copy)]
+pub(crate) struct BlockUse {
+    pub access: Access,
+    /// The address of the bytes that are used, and how many they are.
+    pub address: u64,
+    pub len: u64,
+    /// The run whose result the caller expects, if its handle belongs to one.
+    pub run: Option<NonZeroU64>,
+}
+
+impl BlockUse {
+    /// A use that may read whatever the block holds now.
+    pub(crate) const READ: Self =
+        Self { access: Access::Read, address: 0, len: u64::MAX, run: None };
 }
 
 impl Lane {
@@ -95,39 +114,43 @@ impl Lane {
 
     /// Work on `stream` is about to use the block at `slot`. Fails if it must not.
     #[inline]
-    pub(crate) fn used(&mut self, slot: Slot, stream: &Stream, access: Access) -> Result<()> {
+    pub(crate) fn used(&mut self, slot: Slot, stream: &Stream, usage: BlockUse) -> Result<()> {
         self.shared.device().check_stream(stream)?;
         self.refuse_asleep()?;
-        if let Err(discarded) = self.refuse_discarded(self.memory.id(slot), None) {
-            match access {
+        if let Err(missing) = self.refuse_missing(self.memory.id(slot), None) {
+            match usage.access {
                 // A capture runs nothing, so it is each replay that has to be checked.
                 _ if stream.status()? != CaptureStatus::None => {}
-                Access::Write(len) if len == self.memory[slot].requested => {
+                Access::Write if usage.len == self.memory[slot].requested => {
                     self.memory.mark_written(slot);
                 }
-                Access::Write(_) => {}
-                Access::Read => return Err(discarded),
+                Access::Write => {}
+                Access::Read => return Err(missing),
             }
         }
         if self.is_private() {
-            return self.use_output(slot, stream, None);
+            return self.use_output(slot, stream, usage, None);
         }
         if let Some(poisoned) = self.guards.poisoned(slot).filter(|_| !self.is_home(stream)) {
             wait_for_poison(stream, poisoned)?;
         }
-        self.note_use(slot, stream);
+        self.note_announced_use(slot, stream, Some(usage));
         Ok(())
     }
 
-    /// Fails if a sleep has discarded the block `id`, and nothing has written it since. If the block
-    /// may have gone, give what was known about it as `output`.
+    /// Fails if nobody has written the block `id` since a sleep discarded it, or since it was made for a
+    /// graph to fill. If the block may have gone, give what was known about it as `output`.
     #[inline]
-    pub(crate) fn refuse_discarded(&self, id: BlockId, output: Option<&Provenance>) -> Result<()> {
-        let Some(discarded) = self.memory.discarded(id) else { return Ok(()) };
+    pub(crate) fn refuse_missing(&self, id: BlockId, output: Option<&Provenance>) -> Result<()> {
+        let Some(missing) = self.memory.missing(id) else { return Ok(()) };
         let of_block = || self.private()?.overwrites().provenance(&self.memory, id.slot);
-        match output.cloned().or_else(of_block) {
-            Some(output) if output.is_rewritten_after(discarded.after_run) => Ok(()),
-            _ => Err(discarded.error()),
+        match (missing, output.cloned().or_else(of_block)) {
+            (Missing::Discarded { after_run, .. }, Some(output))
+                if output.is_rewritten_after(*after_run) =>
+            {
+                Ok(())
+            }
+            _ => Err(missing.error()),
         }
     }
 
@@ -166,7 +189,14 @@ impl Lane {
         if let Some(recording) = self.recording_mut() {
             recording.released(id, address);
         }
+        self.vacating(slot);
+    }
+
+    /// The block at `slot`, which is pending or transient, is about to become vacant.
+    #[inline]
+    pub(super) fn vacating(&mut self, slot: Slot) {
         self.guards.forget(slot);
+        self.censuses.vacating(&self.memory, slot);
     }
 
     /// The `demoted` blocks have become transient, and the `promoted` ones live.
@@ -191,7 +221,7 @@ impl Lane {
         let runs = self.private().map_or(0, |pool| pool.overwrites().runs());
         for slot in self.memory.discard(runs) {
             self.guards.disarm(slot);
-            self.shared.note_discard();
+            self.shared.routes().note_lost_contents();
         }
         self.memory.set_saved(saved);
     }

@@ -3,6 +3,7 @@
 //! The [fast path](fast_path) handles a block that no feature cares about. Every other event in a
 //! block's life goes through [hooks], which is the one place that calls the features.
 
+mod census;
 pub(crate) mod directory;
 mod fast_path;
 mod free;
@@ -16,13 +17,14 @@ mod uses;
 
 use std::sync::Arc;
 
+use census::Censuses;
 pub(crate) use fast_path::{disown, take_cached};
 pub(crate) use free::unpin;
 use history::LaneHistory;
-pub(crate) use hooks::{Access, Destination, Refusal, RoutedRequest};
+pub(crate) use hooks::{Access, BlockUse, Destination, Refusal, RoutedRequest};
 pub(crate) use reference::{BlockRef, LaneGuard, LaneRef, PoolLane, Taken};
 use regions::IdlePolicy;
-pub(crate) use routes::{Match, Reason, Route, Routes, Target, is_persistent, with_persistent};
+pub(crate) use routes::{Match, Pin, Reason, Route, Routes, Target};
 pub(crate) use shared::Shared;
 
 use super::guards::{GuardLog, LaneGuards};
@@ -40,6 +42,7 @@ pub(crate) struct Lane {
     memory: Memory,
     guards: LaneGuards,
     history: LaneHistory,
+    censuses: Censuses,
     idle_policy: IdlePolicy,
     shared: Arc<Shared>,
 }
@@ -66,6 +69,20 @@ impl Flags {
     const GUARDS: Self = Self(8);
     /// The history wants to hear of new blocks.
     const HISTORY: Self = Self(16);
+    /// A census wants to hear of each block that goes.
+    const CENSUS: Self = Self(32);
+
+    /// The flags that matter to an allocation.
+    #[inline]
+    fn for_allocation(self) -> Self {
+        Self(self.0 & (Self::PRIVATE.0 | Self::ASLEEP.0 | Self::GUARDS.0 | Self::HISTORY.0))
+    }
+
+    /// The flags that matter to a free.
+    #[inline]
+    fn for_free(self) -> Self {
+        Self(self.0 & (Self::PRIVATE.0 | Self::ORPHANED.0 | Self::CENSUS.0))
+    }
 
     #[inline]
     fn has(self, flag: Self) -> bool {
@@ -127,6 +144,7 @@ impl Lane {
             memory,
             guards: LaneGuards::default(),
             history: LaneHistory::new(shared.history().clone()),
+            censuses: Censuses::default(),
             idle_policy: IdlePolicy::Untested,
             shared: shared.clone(),
         }
@@ -302,6 +320,20 @@ impl Lane {
 
     pub(crate) fn tape_mut(&mut self) -> &mut Tape {
         self.history.tape_mut()
+    }
+
+    pub(crate) fn open_census(&mut self, id: u64) {
+        self.censuses.open(id, &self.memory);
+        self.flags.set(Flags::CENSUS, true);
+    }
+
+    pub(crate) fn close_census(&mut self, id: u64) {
+        self.censuses.close(id);
+        self.flags.set(Flags::CENSUS, !self.censuses.is_empty());
+    }
+
+    pub(crate) fn censuses(&self) -> &Censuses {
+        &self.censuses
     }
 
     /// Notes that the allocator's last handle has gone.

@@ -7,7 +7,7 @@ use crate::device::{Device, DeviceResult};
 use crate::history::History;
 use crate::pool::guards::GuardLog;
 use crate::pool::options::Checks;
-use crate::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
+use crate::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use crate::sync::{ReadGuard, RwLock, rank};
 
 pub(crate) struct Shared {
@@ -22,7 +22,6 @@ pub(crate) struct Shared {
     history: Arc<History>,
     /// `u64::MAX` if there is none.
     limit: AtomicU64,
-    has_discarded: AtomicBool,
 }
 
 impl Shared {
@@ -38,7 +37,6 @@ impl Shared {
             guard_log: GuardLog::default(),
             history: Arc::default(),
             limit: AtomicU64::new(u64::MAX),
-            has_discarded: AtomicBool::new(false),
         }
     }
 
@@ -96,16 +94,6 @@ impl Shared {
     /// The most that the allocator can reserve: its limit, or else the whole device.
     pub(crate) fn ceiling(&self) -> u64 {
         self.limit().unwrap_or(u64::MAX).min(self.device.capacity())
-    }
-
-    /// Whether a sleep has ever discarded one of the allocator's blocks.
-    #[inline]
-    pub(crate) fn has_discarded(&self) -> bool {
-        self.has_discarded.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn note_discard(&self) {
-        self.has_discarded.store(true, Ordering::Relaxed);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::{Lane, PoolParts, Reason};
+use super::{BlockUse, Lane, PoolParts, Reason};
 use crate::Result;
 use crate::device::{BoundStream, CaptureStatus, DeviceResult, Stream};
 use crate::pool::memory::Slot;
@@ -23,18 +23,19 @@ impl Lane {
         &mut self,
         slot: Slot,
         stream: &Stream,
+        usage: BlockUse,
         reader: Option<&str>,
     ) -> Result<()> {
         // This must not guess at the status, or a block under capture would be reported as unwritten.
         let status = self.status_of(stream)?;
-        let kind = self.pin_if_captured(slot, stream, Ok(status));
+        let kind = self.pin_if_captured(slot, stream, Ok(status), Some(usage));
         if let Some(PoolParts { memory, pool, .. }) = self.as_pool() {
             if kind.runs
                 && let Some(output) = pool.overwrites().provenance(memory, slot)
             {
-                pool.check_written(&output, reader)?;
+                pool.check_written(&output.of_run(usage.run), reader)?;
             }
-            pool.note_input(memory, slot, kind.is_own)?;
+            pool.note_input(memory, slot, kind.is_own, usage.run)?;
         }
         self.note_user(slot, stream, kind);
         Ok(())
@@ -43,9 +44,20 @@ impl Lane {
     /// Notes a use of the block at `slot`, without asking whether its contents are fit for use.
     #[inline]
     pub(crate) fn note_use(&mut self, slot: Slot, stream: &Stream) {
+        self.note_announced_use(slot, stream, None);
+    }
+
+    /// Like [`note_use`](Self::note_use), with what the work does to the block if that is known.
+    #[inline]
+    pub(super) fn note_announced_use(
+        &mut self,
+        slot: Slot,
+        stream: &Stream,
+        usage: Option<BlockUse>,
+    ) {
         if self.shared.routes().any() || !self.is_home(stream) {
             std::hint::cold_path();
-            let kind = self.pin_if_captured(slot, stream, self.status_of(stream));
+            let kind = self.pin_if_captured(slot, stream, self.status_of(stream), usage);
             self.note_user(slot, stream, kind);
         }
     }
@@ -65,6 +77,7 @@ impl Lane {
         slot: Slot,
         stream: &Stream,
         status: DeviceResult<CaptureStatus>,
+        usage: Option<BlockUse>,
     ) -> UseKind {
         if status == Ok(CaptureStatus::None) {
             let recording = self.private().and_then(|pool| pool.recording());
@@ -81,6 +94,9 @@ impl Lane {
                 kind.is_own = true;
             } else {
                 route.pin(block, &mut self.memory, Reason::Used);
+                if let Some(usage) = usage {
+                    route.update_pin(block, |pin| pin.note_use(usage));
+                }
             }
         }
         for route in self.shared.routes().enclosing(&status) {

@@ -1,8 +1,10 @@
-//! What a lane keeps while it sleeps, and which of its blocks a sleep has discarded.
+//! What a lane keeps while it sleeps, and which of its blocks have contents that nobody has written.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::panic::Location;
+use std::sync::Arc;
 
 use ahash::AHashMap;
 use rangemap::RangeSet;
@@ -32,20 +34,27 @@ enum Asleep {
 struct Mark {
     serial: u64,
     on_sleep: OnSleep,
-    discarded: Option<Discarded>,
+    missing: Option<Missing>,
 }
 
-/// A block whose contents a sleep has discarded.
-pub(crate) struct Discarded {
-    /// How many runs the block's pool had had by then. A later run may have written it again.
-    pub after_run: u64,
-    bytes: u64,
-    site: &'static Location<'static>,
+/// Why a block's contents must not be read.
+pub(crate) enum Missing {
+    Discarded {
+        /// How many runs the block's pool had had at the sleep. A later run may have written it again.
+        after_run: u64,
+        bytes: u64,
+        site: &'static Location<'static>,
+    },
+    /// The block is persistent, and its first fill was captured into this graph, which has yet to run.
+    AwaitsGraph(Arc<str>),
 }
 
-impl Discarded {
+impl Missing {
     pub(crate) fn error(&self) -> Error {
-        Error::Discarded { bytes: self.bytes, site: self.site }
+        match *self {
+            Self::Discarded { bytes, site, .. } => Error::Discarded { bytes, site },
+            Self::AwaitsGraph(ref graph) => Error::Unwritten { graph: graph.to_string() },
+        }
     }
 }
 
@@ -100,24 +109,33 @@ impl Memory {
     }
 
     pub(crate) fn set_on_sleep(&mut self, slot: Slot, on_sleep: OnSleep) {
-        let serial = self[slot].serial;
-        let earlier = self.sleep.marks.remove(&slot).filter(|mark| mark.serial == serial);
-        let discarded = earlier.and_then(|mark| mark.discarded);
-        self.sleep.marks.insert(slot, Mark { serial, on_sleep, discarded });
+        self.mark_mut(slot).on_sleep = on_sleep;
     }
 
-    /// Makes a discarded block usable again.
+    /// Notes that the block has no contents until `graph` has run.
+    pub(crate) fn mark_awaiting(&mut self, slot: Slot, graph: Arc<str>) {
+        self.mark_mut(slot).missing = Some(Missing::AwaitsGraph(graph));
+    }
+
+    /// Makes a block whose contents were missing usable again.
     pub(crate) fn mark_written(&mut self, slot: Slot) {
-        let serial = self[slot].serial;
-        if let Some(mark) = self.sleep.marks.get_mut(&slot).filter(|mark| mark.serial == serial) {
-            mark.discarded = None;
+        if self.missing(self.id(slot)).is_some() {
+            self.mark_mut(slot).missing = None;
         }
     }
 
-    /// `Some` if a sleep has discarded the block, and it has not been marked as written since.
+    fn mark_mut(&mut self, slot: Slot) -> &mut Mark {
+        let blank = Mark { serial: self[slot].serial, on_sleep: OnSleep::Keep, missing: None };
+        match self.sleep.marks.entry(slot) {
+            Entry::Occupied(mark) if mark.get().serial == blank.serial => mark.into_mut(),
+            entry => entry.insert_entry(blank).into_mut(),
+        }
+    }
+
+    /// Why the block's contents must not be read, if there is a reason.
     #[inline]
-    pub(crate) fn discarded(&self, id: BlockId) -> Option<&Discarded> {
-        self.sleep.mark(id)?.discarded.as_ref()
+    pub(crate) fn missing(&self, id: BlockId) -> Option<&Missing> {
+        self.sleep.mark(id)?.missing.as_ref()
     }
 
     /// The bytes that a sleep has to save: those of each `OnSleep::Keep` block, and whatever else graphs
@@ -142,8 +160,11 @@ impl Memory {
                 && mark.serial == block.serial
                 && block.is_reachable()
             {
-                mark.discarded =
-                    Some(Discarded { after_run, bytes: block.requested, site: block.site });
+                mark.missing = Some(Missing::Discarded {
+                    after_run,
+                    bytes: block.requested,
+                    site: block.site,
+                });
                 lost.push(slot);
             }
         }
@@ -170,9 +191,10 @@ mod tests {
         let read = RangeSet::from_iter([memory[lost].span()]);
         assert_eq!(memory.spans_to_save(read), RangeSet::from_iter([memory[kept].span()]));
         assert_eq!(memory.discard(7), [lost]);
-        assert_eq!(memory.discarded(memory.id(lost)).unwrap().after_run, 7);
+        let missing = memory.missing(memory.id(lost));
+        assert!(matches!(missing, Some(Missing::Discarded { after_run: 7, .. })));
         memory.mark_written(lost);
-        assert!(memory.discarded(memory.id(lost)).is_none());
+        assert!(memory.missing(memory.id(lost)).is_none());
     }
 
     #[test]
@@ -186,8 +208,8 @@ mod tests {
         memory.free_at_once(slot);
 
         assert_eq!(take(&mut memory, 512), slot);
-        assert!(memory.discarded(gone).is_some());
-        assert!(memory.discarded(memory.id(slot)).is_none());
+        assert!(memory.missing(gone).is_some());
+        assert!(memory.missing(memory.id(slot)).is_none());
         assert_eq!(memory.discard(0), []);
     }
 }

@@ -23,8 +23,8 @@ use std::ops::{Index, Range};
 use addresses::Addresses;
 use arena::Arena;
 pub(crate) use arena::{Chunk, Grown, Growth, Pace};
-pub(crate) use asleep::SavedBytes;
 use asleep::SleepState;
+pub(crate) use asleep::{Missing, SavedBytes};
 use block::Blocks;
 pub(crate) use block::{Block, BlockState, Extras, GUARD, Request, Wait};
 pub(crate) use counters::{Counters, Extent, LaneCounters};
@@ -56,6 +56,8 @@ pub(crate) struct Memory {
     counters: LaneCounters,
     /// The serial number of the newest block.
     serial: u64,
+    /// How many blocks are pending.
+    pending: usize,
     /// How many blocks are transient.
     transient: usize,
     /// How many spans have been taken from the heaps without being made blocks.
@@ -79,6 +81,7 @@ impl Memory {
             sleep: SleepState::default(),
             counters,
             serial: 0,
+            pending: 0,
             transient: 0,
             set_aside: 0,
         }
@@ -92,6 +95,11 @@ impl Memory {
     /// Every block that is allocated from now on has a higher serial number than this.
     pub(crate) fn serial(&self) -> u64 {
         self.serial
+    }
+
+    /// How many blocks there are, in any state but vacant.
+    pub(crate) fn block_count(&self) -> usize {
+        self.counters.live().blocks as usize + self.pending + self.transient
     }
 }
 
@@ -273,6 +281,7 @@ impl Memory {
         block.state = BlockState::Pending(Wait::Pins);
         self.counters.freed(block.requested, block.len());
         self.counters.add_pending(block.len() as i64);
+        self.pending += 1;
     }
 
     /// Puts a pending block on the [waitlist](Self::waiting), to wait for its users.
@@ -294,6 +303,7 @@ impl Memory {
         let block = &mut self.blocks[slot];
         block.state = BlockState::Vacant;
         self.counters.add_pending(-(block.len() as i64));
+        self.pending -= 1;
         self.arenas[slot.arena()].heap.free(slot.node());
     }
 

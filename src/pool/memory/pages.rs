@@ -118,6 +118,15 @@ impl Memory {
         bytes
     }
 
+    /// The free bytes that would no longer be held if the graphs with these `footprints` had gone.
+    pub(crate) fn free_bytes_held_only_by(&mut self, footprints: &[&RangeSet<u64>]) -> u64 {
+        let with_them = self.held_free_bytes(&RangeSet::new());
+        footprints.iter().for_each(|footprint| self.stop_holding(footprint));
+        let without_them = self.held_free_bytes(&RangeSet::new());
+        footprints.iter().for_each(|footprint| self.hold(footprint));
+        with_them - without_them
+    }
+
     /// Sets aside free chunks that nothing holds and that lie clear of `in_use`, until they make up
     /// `wanted` bytes. The large arena gives first.
     pub(crate) fn withdraw(

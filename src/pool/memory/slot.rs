@@ -9,7 +9,7 @@ pub(crate) const SMALL: usize = 0;
 pub(crate) const LARGE: usize = 1;
 
 /// One heap node of one of a lane's two arenas. A later block can have the same slot.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Slot(usize);
 
 /// A weak id for a block: its slot and serial number. The caller must know the lane.

@@ -40,6 +40,10 @@ pub struct Stats {
     pub planned_captures: u64,
     /// How many blocks of those did not go where it had them, or were not made.
     pub strays: u64,
+    /// How many times a closure has been captured again, to verify that it still queues the same work.
+    pub verifications: u64,
+    /// How many of those have found that it does not.
+    pub divergences: u64,
     /// How many snapshots the leak check has taken: one for each mismatch.
     pub snapshots: u64,
     /// How many times [`Pool::check_live`](crate::Pool::check_live) has run.

@@ -12,10 +12,6 @@ use crate::{Error, Result};
 pub(crate) type Moved = [(u64, Slot)];
 
 impl Memory {
-    pub(crate) fn transient_count(&self) -> usize {
-        self.transient
-    }
-
     pub(crate) fn transient_spans(&self) -> impl Iterator<Item = Range<u64>> {
         let transient = self.blocks.iter().filter(|(_, block)| block.is_transient());
         transient.map(|(_, block)| block.span()).take(self.transient)
@@ -105,6 +101,7 @@ impl Memory {
             block.state = state;
             if block.owners == 0 {
                 self.counters.add_pending(-(block.len() as i64));
+                self.pending -= 1;
             } else {
                 owned.blocks += 1;
                 owned.requested += block.requested;

@@ -125,6 +125,8 @@ impl Memory {
                 BlockState::Transient => transient += 1,
             }
         }
+        let blocks = self.blocks.iter().filter(|(_, block)| block.state != BlockState::Vacant);
+        ensure!(blocks.count() == self.block_count(), "{} blocks are counted", self.block_count());
         let found = (live, pending, transient);
         let counted = (self.counters.live(), self.counters.pending_bytes(), self.transient);
         ensure!(found == counted, "the blocks add up to {found:?}, but {counted:?} are counted");

@@ -87,6 +87,13 @@ impl Graphs {
         self.by_number.values().chain(self.dropped.iter().map(|(graph, _)| graph))
     }
 
+    /// Like [`all`](Self::all), for the graphs whose numbers are above `number`.
+    pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &GraphMemory> {
+        let dropped = self.dropped.iter().map(|(graph, _)| graph);
+        let surviving = self.by_number.range(number + 1..).map(|(_, graph)| graph);
+        surviving.chain(dropped.filter(move |graph| graph.number > number))
+    }
+
     /// The graphs that have not been dropped, oldest first.
     pub(crate) fn surviving(&self) -> impl Iterator<Item = &GraphMemory> {
         let ended = self.ended.lock().clone();

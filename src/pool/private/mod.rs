@@ -6,6 +6,7 @@
 mod branches;
 mod captured_blocks;
 mod graph_memory;
+mod layout;
 mod overwrites;
 mod planned_offsets;
 mod recording;
@@ -14,22 +15,23 @@ mod reuse;
 mod run_order;
 mod vector_clock;
 
+use std::num::NonZeroU64;
 use std::sync::Arc;
 
 pub(crate) use branches::{BranchSet, Branches};
 pub(crate) use captured_blocks::{CapturedBlock, CapturedBlocks};
 pub(crate) use graph_memory::{GraphMemory, Graphs, Lease, PinnedBlock};
+pub(crate) use layout::Layout;
 pub(crate) use overwrites::{Overwrites, Provenance, Writer};
-pub(crate) use planned_offsets::PlannedOffsets;
+pub(crate) use planned_offsets::{PlannedOffsets, PlannedSpan};
 use rangemap::RangeSet;
-use recording::Ended;
-pub(crate) use recording::{Constant, Inputs, Kind, Recording};
+pub(crate) use recording::{Constant, Ended, HostData, Inputs, Kind, Purpose, Recording};
 pub(crate) use rehearsal::Lifetimes;
 use reuse::Reuse;
-pub(crate) use run_order::RunOrder;
+pub(crate) use run_order::{RunLock, RunOrder};
 pub(crate) use vector_clock::Clock;
 
-use super::memory::{BlockId, BlockState, Memory, Request, Slot, Validity, ensure};
+use super::memory::{BlockState, Memory, Request, Slot, Validity, ensure};
 use crate::device::{BoundStream, Stream};
 use crate::history::Stack;
 use crate::{Error, Result};
@@ -142,6 +144,11 @@ impl PrivatePool {
         &mut self.order
     }
 
+    /// How many recordings have begun. Later ones have higher numbers.
+    pub(crate) fn recordings(&self) -> u64 {
+        self.begun
+    }
+
     /// Whether the pool has had a scope. It then takes no other kind of recording.
     pub(crate) fn takes_scopes(&self) -> bool {
         self.reuse.keeps_streams_apart()
@@ -189,7 +196,11 @@ impl PrivatePool {
     }
 
     /// Opens a recording, when none is under way. Its lease must last until it has been closed.
-    pub(crate) fn open(&mut self, memory: &Memory, opening: Opening<'_>) -> (&Recording, Lease) {
+    pub(crate) fn open(
+        &mut self,
+        memory: &Memory,
+        opening: Opening<'_>,
+    ) -> (&mut Recording, Lease) {
         let Opening { kind, origin, name, stack, is_rehearsal } = opening;
         self.begun += 1;
         let graph = self.begun;
@@ -211,41 +222,29 @@ impl PrivatePool {
     }
 
     /// Ends the open recording, and keeps what its graph needs for as long as the lease lasts. `pins`
-    /// and `tags` are part of that. Returns the earlier outputs that the graph reads, and its own.
+    /// and `tags` are part of that.
     pub(crate) fn close_recording(
         &mut self,
         memory: &mut Memory,
         outcome: Outcome,
         pins: Vec<PinnedBlock>,
         tags: Vec<u32>,
-    ) -> Option<(Inputs, Vec<BlockId>)> {
+    ) -> Option<Ended> {
         let recording = self.recording.take()?;
         let kind = recording.kind();
-        let strays = recording.plan().map(PlannedOffsets::strays);
-        let Ended { graph, inputs, outputs } = recording.end(pins, tags);
+        let (graph, ended) = recording.end(pins, tags);
         self.reuse.put_back_all(memory);
         // A scope's graphs are unknown to us, so there is nothing to tell when one has gone.
         if kind != Kind::Scope {
             self.graphs.add(memory, graph);
         }
-        match outcome {
-            Outcome::Passed => {
-                if let Some(strays) = strays {
-                    memory.counters().update(|stats| {
-                        stats.planned_captures += 1;
-                        stats.strays += strays;
-                    });
-                }
-            }
-            // The owner of an attached capture still has its graph.
-            Outcome::Abandoned if kind == Kind::Attached => {}
-            Outcome::Abandoned => {
-                for id in outputs.iter().filter(|&&id| memory.owned(id).is_some()) {
-                    self.captured.unclaim(id.slot);
-                }
+        // The owner of an attached capture still has its graph, however that has ended here.
+        if outcome == Outcome::Abandoned && kind != Kind::Attached {
+            for id in ended.outputs.iter().filter(|&&id| memory.owned(id).is_some()) {
+                self.captured.unclaim(id.slot);
             }
         }
-        Some((inputs, outputs))
+        Some(ended)
     }
 }
 
@@ -295,8 +294,14 @@ impl PrivatePool {
     /// Notes that the block at `slot` is being read, either by the open recording (`is_own`) or beside it.
     ///
     /// The recording must then keep off a transient block's bytes. And a graph that reads an earlier
-    /// output has to check that output at each replay.
-    pub(crate) fn note_input(&mut self, memory: &Memory, slot: Slot, is_own: bool) -> Result<()> {
+    /// output has to check that output at each replay. `run` is the one that its handle belongs to.
+    pub(crate) fn note_input(
+        &mut self,
+        memory: &Memory,
+        slot: Slot,
+        is_own: bool,
+        run: Option<NonZeroU64>,
+    ) -> Result<()> {
         let Some(recording) = &mut self.recording else { return Ok(()) };
         if memory[slot].is_transient() && (is_own || recording.kind() == Kind::WarmUp) {
             recording.keep_off(memory[slot].span())?;
@@ -305,7 +310,7 @@ impl PrivatePool {
             && !self.captured.is_from(slot, recording.graph())
             && let Some(output) = self.overwrites.provenance(memory, slot)
         {
-            recording.add_input(memory.id(slot), output);
+            recording.add_input(memory.id(slot), output.of_run(run));
         }
         Ok(())
     }

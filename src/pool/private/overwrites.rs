@@ -3,6 +3,7 @@
 //! A *run* is a replay or a warm-up. A replay only takes a number. The map of bytes is brought up to
 //! date when an output is used, and not even then if that output's own run was the last.
 
+use std::num::NonZeroU64;
 use std::ops::Range;
 use std::panic::Location;
 use std::sync::{Arc, OnceLock};
@@ -87,6 +88,19 @@ impl Provenance {
         &self.span
     }
 
+    /// The output as a handle sees it. One that belongs to a `run` sees only that run's result.
+    #[inline]
+    pub(crate) fn of_run(self, run: Option<NonZeroU64>) -> Self {
+        match run {
+            Some(run) => Self { written: Written::Once(run.get()), ..self },
+            None => self,
+        }
+    }
+
+    pub(super) fn is_of_one_run(&self) -> bool {
+        matches!(self.written, Written::Once(_))
+    }
+
     /// Whether the output's graph has written it again since the run numbered `run`.
     pub(crate) fn is_rewritten_after(&self, run: u64) -> bool {
         matches!(&self.written, Written::Always(writer) if writer.latest.load(Relaxed) > run)
@@ -138,6 +152,15 @@ impl Overwrites {
         }
     }
 
+    /// If each replay of a graph writes the block anew, the number of the latest one.
+    #[inline]
+    pub(crate) fn latest_replay_of(&self, slot: Slot) -> Option<NonZeroU64> {
+        match self.written.get(slot)? {
+            Written::Once(_) => None,
+            Written::Always(writer) => NonZeroU64::new(writer.latest.load(Relaxed)),
+        }
+    }
+
     /// Ties a block to the run that has just written it. Any later write is then an overwrite.
     #[inline]
     pub(crate) fn written_once(&mut self, slot: Slot, run: u64) {
@@ -180,6 +203,7 @@ impl Overwrites {
             written,
             by: by.clone(),
             reader: reader.map(str::to_owned),
+            work: None,
         })))
     }
 

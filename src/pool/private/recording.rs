@@ -1,5 +1,6 @@
 //! A capture, a warm-up or a scope that is under way, and what it has learnt so far.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -8,7 +9,9 @@ use rangemap::RangeSet;
 
 use super::rehearsal::{Lifetimes, Log};
 use super::reuse::{Asker, Reuse};
-use super::{Branches, GraphMemory, Overwrites, PinnedBlock, PlannedOffsets, Provenance, Writer};
+use super::{
+    Branches, GraphMemory, Layout, Overwrites, PinnedBlock, PlannedOffsets, Provenance, Writer,
+};
 use crate::device::Stream;
 use crate::history::Stack;
 use crate::pool::memory::{BlockId, Memory, Request, Slot};
@@ -26,6 +29,19 @@ pub(crate) enum Kind {
     /// Whatever a framework's predicate accepts, captured or not. The framework reports neither its
     /// outputs nor its replays.
     Scope,
+}
+
+/// What a recording is made for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    /// Its work, or its graph.
+    Use,
+    /// To learn its blocks' lifetimes from. Its outputs are thrown away.
+    Rehearsal,
+    /// For the next capture to be compared with. Its graph and its outputs are thrown away.
+    Trial,
+    /// To be compared with an earlier capture, whose graph then writes this one's outputs.
+    Verification,
 }
 
 /// How a recording chooses addresses.
@@ -49,15 +65,22 @@ pub(crate) struct Recording {
     /// A warm-up is a run of its own, which writes each block as it allocates it.
     run: Option<Run>,
     claims: Claims,
-    /// The bytes of the pool that the recording has been seen to use.
-    footprint: RangeSet<u64>,
-    /// The bytes that each replay will overwrite. Only a capture of our own has any.
-    writes: RangeSet<u64>,
+    bytes: Bytes,
+    /// Present if the graph is to be compared with another.
+    layout: Option<Layout>,
     earlier: EarlierOutputs,
     branches: Branches,
     belongings: Belongings,
     /// The audit has read every node of the graph.
     is_audited: bool,
+}
+
+#[derive(Default)]
+struct Bytes {
+    /// The bytes of the pool that the recording has been seen to use.
+    footprint: RangeSet<u64>,
+    /// The bytes that each replay will overwrite. Only a capture of our own has any.
+    writes: RangeSet<u64>,
 }
 
 #[derive(Default)]
@@ -71,6 +94,8 @@ struct Claims {
 #[derive(Default)]
 struct EarlierOutputs {
     read: Inputs,
+    /// The graph has a word that points into each of these, which may be only padding.
+    maybe_read: Vec<BlockId>,
     /// These were freed during the recording. The audit may yet find that the graph reads them.
     freed: Vec<(BlockId, Provenance)>,
 }
@@ -82,7 +107,12 @@ struct Belongings {
     /// The host memory among `kept` and `constants`.
     host_memory: RangeSet<u64>,
     constants: Vec<Constant>,
+    /// What `host_memory` holds, if the graph is to be compared with another.
+    host_data: HostData,
 }
+
+/// The bytes of the host memory that a graph owns, by its address.
+pub(crate) type HostData = BTreeMap<u64, Arc<[u8]>>;
 
 /// An upload made during a capture, with its stack still to be resolved. The graph has its own copy of
 /// the bytes, and writes them at every replay.
@@ -98,10 +128,11 @@ impl Constant {
     }
 }
 
-/// What is left of a recording that has ended.
-pub(super) struct Ended {
-    pub graph: GraphMemory,
+/// The blocks of its own pool that a recording has read and has made.
+#[derive(Default)]
+pub(crate) struct Ended {
     pub inputs: Inputs,
+    pub maybe_inputs: Vec<BlockId>,
     pub outputs: Vec<BlockId>,
 }
 
@@ -125,8 +156,8 @@ impl Recording {
             writer,
             run,
             claims: Claims::default(),
-            footprint: RangeSet::new(),
-            writes: RangeSet::new(),
+            bytes: Bytes::default(),
+            layout: None,
             earlier: EarlierOutputs::default(),
             branches,
             belongings: Belongings::default(),
@@ -134,19 +165,20 @@ impl Recording {
         }
     }
 
-    pub(super) fn end(self, pins: Vec<PinnedBlock>, tags: Vec<u32>) -> Ended {
+    pub(super) fn end(self, pins: Vec<PinnedBlock>, tags: Vec<u32>) -> (GraphMemory, Ended) {
         let reads = self.reads();
-        self.writer.set_writes(self.writes);
+        self.writer.set_writes(self.bytes.writes);
         let graph = GraphMemory {
             number: self.graph,
             writer: self.writer,
-            footprint: self.footprint,
+            footprint: self.bytes.footprint,
             reads,
             pins,
             kept: self.belongings.kept,
             tags,
         };
-        Ended { graph, inputs: self.earlier.read, outputs: self.claims.blocks }
+        let EarlierOutputs { read: inputs, maybe_read: maybe_inputs, .. } = self.earlier;
+        (graph, Ended { inputs, maybe_inputs, outputs: self.claims.blocks })
     }
 
     pub(crate) fn graph(&self) -> u64 {
@@ -200,6 +232,9 @@ impl Recording {
         let planned = self.plan().and_then(|plan| plan.next(branch));
         let slot = reuse.set_aside(memory, &mut self.branches, request, planned, &asker)?;
         memory.commit(slot, request);
+        if let Some(layout) = &mut self.layout {
+            layout.add(branch, memory, slot);
+        }
         match &mut self.placement {
             Placement::Heap => {}
             Placement::Logged(log) => log.allocated(slot, request.len(), branch, asker.now),
@@ -214,31 +249,38 @@ impl Recording {
             overwrites.written_by_warm_up(slot, span, run);
         } else if self.kind == Kind::Own {
             overwrites.written_by_each_replay(slot, &self.writer);
-            self.writes.insert(span);
+            self.bytes.writes.insert(span);
         }
     }
 
     /// Adds `span` to the bytes that the recording uses.
     pub(crate) fn touch(&mut self, span: Range<u64>) {
-        self.footprint.insert(span);
+        self.bytes.footprint.insert(span);
     }
 
     pub(crate) fn touches(&self, address: u64) -> bool {
-        self.footprint.contains(&address)
+        self.bytes.footprint.contains(&address)
     }
 
     /// Keeps the recording from reusing the bytes of a transient output that is being read. It is too
     /// late for that if the recording has allocated them already.
     pub(super) fn keep_off(&mut self, span: Range<u64>) -> Result<()> {
-        if self.writes.overlaps(&span) {
+        if self.bytes.writes.overlaps(&span) {
             return Err(Error::InputReused { graph: self.writer.name().to_string() });
         }
         self.branches.keep_off(span);
         Ok(())
     }
 
+    /// If the graph reads one run's result through some handle, that is what each replay must find.
     pub(crate) fn add_input(&mut self, id: BlockId, output: Provenance) {
-        self.earlier.read.insert(id, output);
+        if output.is_of_one_run() || !self.earlier.read.contains_key(&id) {
+            self.earlier.read.insert(id, output);
+        }
+    }
+
+    pub(crate) fn add_possible_input(&mut self, id: BlockId) {
+        self.earlier.maybe_read.push(id);
     }
 
     /// Notes that an earlier recording's block has been freed. Any branch may have read it unannounced.
@@ -249,7 +291,7 @@ impl Recording {
         output: Option<Provenance>,
     ) {
         self.earlier.freed.extend(output.map(|output| (id, output)));
-        self.footprint.insert(span.clone());
+        self.bytes.footprint.insert(span.clone());
         self.branches.freed(span, self.branches.all());
     }
 
@@ -261,8 +303,8 @@ impl Recording {
     ) {
         for (id, output) in &self.earlier.freed {
             // A pointer into bytes that the graph has allocated since is for the new block.
-            if pointers_into(output.span()).any(|address| !self.writes.contains(&address)) {
-                self.earlier.read.insert(*id, output.clone());
+            if pointers_into(output.span()).any(|address| !self.bytes.writes.contains(&address)) {
+                self.earlier.read.entry(*id).or_insert_with(|| output.clone());
             }
         }
     }
@@ -275,7 +317,7 @@ impl Recording {
 
     /// The bytes that the recording has used, and the pages that its plan is going to use.
     pub(super) fn pages_in_use(&self) -> RangeSet<u64> {
-        let mut spans = self.footprint.clone();
+        let mut spans = self.bytes.footprint.clone();
         if let Some(plan) = self.plan() {
             spans.extend(plan.pages());
         }
@@ -324,6 +366,25 @@ impl Recording {
 
     pub(crate) fn host_memory(&self) -> &RangeSet<u64> {
         &self.belongings.host_memory
+    }
+}
+
+/// Comparing captures.
+impl Recording {
+    /// Has the recording keep what a comparison needs. Call this before its first allocation.
+    pub(crate) fn make_comparable(&mut self) {
+        self.layout = Some(Layout::default());
+    }
+
+    /// Notes what the graph's own host memory at `address` holds, if that will be compared.
+    pub(crate) fn add_host_data(&mut self, address: u64, bytes: impl FnOnce() -> Arc<[u8]>) {
+        if self.layout.is_some() {
+            self.belongings.host_data.insert(address, bytes());
+        }
+    }
+
+    pub(crate) fn take_comparable(&mut self) -> (Layout, HostData) {
+        (self.layout.take().unwrap_or_default(), std::mem::take(&mut self.belongings.host_data))
     }
 }
 

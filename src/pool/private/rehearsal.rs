@@ -139,6 +139,11 @@ impl Lifetimes {
         self.items.iter().map(|item| item.len).sum()
     }
 
+    /// About how much host memory this takes.
+    pub(crate) fn host_bytes(&self) -> u64 {
+        (size_of_val(&self.items[..]) + self.freed.len() * size_of::<(BlockId, Life)>()) as u64
+    }
+
     /// These lifetimes for a run with other inputs. `counterpart` gives the block that such a run has in
     /// place of one that the rehearsal freed.
     pub(crate) fn for_other_inputs(

@@ -9,9 +9,9 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
-use super::{BranchSet, Branches, Clock};
+use super::{BranchSet, Branches, Clock, PlannedSpan};
 use crate::device::StreamKey;
-use crate::pool::memory::{LARGE, Memory, Request, Slot};
+use crate::pool::memory::{Memory, Request, Slot};
 
 #[derive(Default)]
 pub(super) struct Reuse {
@@ -89,13 +89,14 @@ impl Reuse {
         memory: &mut Memory,
         branches: &mut Branches,
         request: Request,
-        planned: Option<Range<u64>>,
+        planned: Option<PlannedSpan>,
         asker: &Asker,
     ) -> Option<Slot> {
         self.put_back_available(memory, branches, asker);
-        if let Some(span) = planned.filter(|span| span.end - span.start == request.len())
+        if let Some(PlannedSpan { arena, span }) = planned
+            && span.end - span.start == request.len()
             && self.obstacle(branches, &span, asker).is_none()
-            && let Some(free) = memory.find_free_around(LARGE, &span)
+            && let Some(free) = memory.find_free_around(arena, &span)
         {
             self.note_taken(branches, span.clone(), asker);
             return Some(memory.set_aside(free, span));

@@ -1,11 +1,24 @@
 //! Making each run of a pool wait for the one before, and for whoever has read its results.
 
-use crate::device::{BoundStream, Fence, Patience, Stream};
+use std::sync::Arc;
+
+use crate::device::{BoundStream, Fence, Patience, Stream, StreamKey};
 use crate::pool::memory::{Fences, Streams, add_bound_once, add_once};
+use crate::sync::{RwLock, rank};
 use crate::{Error, Result};
+
+/// Written throughout each replay, which puts a pool's runs in one order. Read from the check of an output
+/// until the work that uses it has been queued, so that no replay can come between the two.
+///
+/// A thread that needs several of these takes them in order of address. The value is the end of the last
+/// run if that was on a per-thread stream, which other threads cannot always wait for.
+pub(crate) type RunLock = RwLock<rank::ReplayOrder, Option<Fence>>;
 
 #[derive(Default)]
 pub(crate) struct RunOrder {
+    lock: Arc<RunLock>,
+    /// The thread that queued the latest run.
+    last_thread: Option<StreamKey>,
     /// The stream of the latest replay or warm-up, which is ordered after all earlier ones.
     last_run: Option<BoundStream>,
     /// The streams that may have used the pool's outputs since then, outside any capture.
@@ -13,6 +26,27 @@ pub(crate) struct RunOrder {
 }
 
 impl RunOrder {
+    pub(crate) fn lock(&self) -> &Arc<RunLock> {
+        &self.lock
+    }
+
+    /// Makes `stream`, which is not capturing, wait for the last run. A thread cannot know where other
+    /// threads have replayed, so it could not do this for itself.
+    pub(crate) fn follow_last_run(&self, stream: &Stream) -> Result<()> {
+        match &self.last_run {
+            Some(last) if last.key() != stream.key() => match wait_for(stream, last, None) {
+                // This thread knows of its own run, and has had to order the two streams already.
+                Err(Error::UserCapturing)
+                    if self.last_thread == Some(StreamKey::of_this_thread()) =>
+                {
+                    Ok(())
+                }
+                result => result,
+            },
+            _ => Ok(()),
+        }
+    }
+
     pub(super) fn last_run(&self) -> Option<&BoundStream> {
         self.last_run.as_ref()
     }
@@ -57,6 +91,7 @@ impl RunOrder {
             }
             self.last_run = Some(stream.bind());
         }
+        self.last_thread = Some(StreamKey::of_this_thread());
         self.readers.clear();
         *last_end = None;
         Ok(())

@@ -102,7 +102,7 @@ impl Run<'_> {
         let options = CaptureOptions::default().name(format!("line {}", self.line)).stacks(false);
         let (plan, outer) = (self.plan, self.line);
         let own: HashSet<_> = allocations(calls).map(|(block, _)| block).collect();
-        let body = |capture: &Capture| {
+        let mut body = |capture: &Capture| {
             forks.iter().try_for_each(|fork| fork.wait_for(&origin))?;
             for calls in calls.split_inclusive(|(_, call)| matches!(call, Call::Alloc { .. })) {
                 match capture.is_rehearsal() {
@@ -122,7 +122,10 @@ impl Run<'_> {
             Ok(live.collect::<BTreeMap<_, _>>())
         };
         let (graph, outputs) = match plan {
-            true => pool.capture_planned(&origin, options, body),
+            // `capture_planned` would make the trace's calls once more, to compare two captures.
+            true => pool
+                .rehearse(&origin, options, &mut body)
+                .and_then(|rehearsal| pool.capture_rehearsed(&origin, &rehearsal, body)),
             false => pool.capture_with(&origin, options, body),
         }?;
         outputs.into_iter().for_each(|(block, buffer)| self.blocks[block] = Some(buffer));

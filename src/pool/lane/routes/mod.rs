@@ -6,17 +6,16 @@
 mod pins;
 mod route;
 
-use std::cell::Cell;
 use std::sync::Arc;
 
-pub(crate) use pins::Reason;
+pub(crate) use pins::{Pin, Reason};
 pub(crate) use route::{Match, Route, Target};
 use smallvec::SmallVec;
 
-use super::LaneRef;
+use super::{BlockRef, LaneRef};
 use crate::device::{CaptureId, CaptureStatus, DeviceResult, Stream, StreamKey};
 use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use crate::sync::{ReadGuard, RwLock, per_thread, rank};
+use crate::sync::{ReadGuard, RwLock, rank};
 
 #[derive(Default)]
 pub(crate) struct Routes {
@@ -30,6 +29,7 @@ pub(crate) struct Routes {
     /// How many routes have ever been opened.
     epoch: AtomicU64,
     orphaned_pins: AtomicU64,
+    lost_contents: AtomicU64,
 }
 
 impl Routes {
@@ -74,6 +74,16 @@ impl Routes {
             return SmallVec::new();
         }
         open.iter().filter(|route| route.is_capture_by_this_thread()).cloned().collect()
+    }
+
+    /// Calls `change` on the pin that the capture into `target` has on `block`, if it is still open.
+    pub(crate) fn update_pin(
+        &self,
+        target: Target,
+        block: BlockRef,
+        change: impl FnOnce(&mut Pin),
+    ) {
+        self.with(target.lane, target.graph, |route| route.update_pin(block, change));
     }
 
     /// Opens a route. If its capture has one already, this says where that leads instead.
@@ -165,9 +175,24 @@ impl Routes {
     /// The [epoch](crate::pool::memory::Block::epoch) of a block that this thread is allocating now.
     pub(super) fn epoch(&self) -> u64 {
         // A thread that is capturing may give its capture any block that it allocates.
-        let is_capturing = self.captures.load(Ordering::Acquire) > 0
-            && self.all().iter().any(|route| route.is_capture_by_this_thread());
-        if is_capturing { 0 } else { self.epoch.load(Ordering::Acquire) }
+        if self.is_this_thread_capturing() { 0 } else { self.epoch.load(Ordering::Acquire) }
+    }
+
+    /// Whether this thread has begun a capture that is still open.
+    #[inline]
+    pub(crate) fn is_this_thread_capturing(&self) -> bool {
+        self.captures.load(Ordering::Acquire) > 0
+            && self.all().iter().any(|route| route.is_capture_by_this_thread())
+    }
+
+    /// A number that changes whenever a block of the device is found to have no contents. It starts at 0.
+    #[inline]
+    pub(crate) fn lost_contents(&self) -> u64 {
+        self.lost_contents.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn note_lost_contents(&self) {
+        self.lost_contents.fetch_add(1, Ordering::Release);
     }
 
     /// A number that changes whenever a block that a graph has pinned loses its last owner.
@@ -179,27 +204,4 @@ impl Routes {
     pub(super) fn note_orphaned_pin(&self) {
         self.orphaned_pins.fetch_add(1, Ordering::Release);
     }
-}
-
-per_thread! {
-    static IS_PERSISTENT: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether this thread's allocations keep out of private pools.
-pub(crate) fn is_persistent() -> bool {
-    IS_PERSISTENT.get()
-}
-
-/// Runs `body` with [`is_persistent`] true.
-pub(crate) fn with_persistent<T>(body: impl FnOnce() -> T) -> T {
-    struct Restore(bool);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            IS_PERSISTENT.set(self.0);
-        }
-    }
-
-    let _restore = Restore(IS_PERSISTENT.replace(true));
-    body()
 }

@@ -1,9 +1,11 @@
 //! The outside blocks that a graph under capture has pinned so far.
 
+use std::num::NonZeroU64;
+
 use ahash::AHashMap;
 
-use crate::device::CaptureId;
-use crate::pool::lane::BlockRef;
+use crate::device::{CaptureId, Word};
+use crate::pool::lane::{Access, BlockRef, BlockUse};
 use crate::pool::memory::Memory;
 use crate::sync::{Mutex, rank};
 
@@ -17,9 +19,78 @@ pub(crate) enum Reason {
     Used,
 }
 
+/// What a capture has learnt about its use of one outside block.
+#[derive(Clone, Copy)]
+pub(crate) struct Pin {
+    pub reason: Reason,
+    /// The start and end of the bytes that the graph has said it writes, before any use that may read others.
+    written: (u64, u64),
+    /// The capture was told of a use that may read outside `written`.
+    may_read_unwritten: bool,
+    /// The index of the first node that the audit has found to use the block, and whether it only writes.
+    first_node: Option<(usize, bool)>,
+    /// The audit has found a node that may read outside `written`.
+    points_at_unwritten: bool,
+    /// If the block is an output and the graph reads it through a handle of one run, that run.
+    pub run: Option<NonZeroU64>,
+    /// The block is persistent, and this capture has allocated it.
+    pub is_born_here: bool,
+    /// The code that allocated the block went on to queue work before it returned.
+    pub is_initialised: bool,
+}
+
+impl Pin {
+    /// Notes a use that the capture is told of.
+    pub(crate) fn note_use(&mut self, usage: BlockUse) {
+        self.run = self.run.or(usage.run);
+        let (start, end) = (usage.address, usage.address + usage.len);
+        let (from, to) = self.written;
+        match usage.access {
+            _ if self.may_read_unwritten || start == end => {}
+            Access::Read => self.may_read_unwritten = start < from || to < end,
+            Access::Write if from == to => self.written = (start, end),
+            Access::Write if start <= to && from <= end => {
+                self.written = (from.min(start), to.max(end));
+            }
+            Access::Write => {}
+        }
+    }
+
+    /// Notes a word that the audit has found to point into the block.
+    pub(crate) fn note_word(&mut self, word: Word) {
+        // If one node both reads and writes the block, the read sorts first.
+        let node = (word.node(), word.written);
+        self.first_node = Some(self.first_node.map_or(node, |first| first.min(node)));
+        let (from, to) = self.written;
+        self.points_at_unwritten |= !word.written && !(from..to).contains(&word.value);
+    }
+
+    /// Whether the graph is known to write some of the block before it reads any.
+    pub(crate) fn starts_with_write(&self) -> bool {
+        let (from, to) = self.written;
+        self.first_node.map_or(from < to, |(_, only_writes)| only_writes)
+    }
+
+    /// Whether the graph is known to read only those bytes of the block that it has written first.
+    pub(crate) fn is_scratch(&self) -> bool {
+        self.starts_with_write() && !self.may_read_unwritten && !self.points_at_unwritten
+    }
+
+    /// Whether the graph is known to write all `bytes` of the block before it reads any.
+    pub(crate) fn overwrites(&self, bytes: u64) -> bool {
+        let (from, to) = self.written;
+        self.starts_with_write() && to - from == bytes
+    }
+
+    /// Whether the block gets its first contents from this graph.
+    pub(crate) fn is_first_fill(&self) -> bool {
+        self.is_born_here && (self.is_initialised || self.starts_with_write())
+    }
+}
+
 /// Pins belong to a capture and not to its route, because one scope can see several captures.
 #[derive(Default)]
-pub(super) struct Pins(Mutex<rank::RoutePins, AHashMap<(CaptureId, BlockRef), Reason>>);
+pub(super) struct Pins(Mutex<rank::RoutePins, AHashMap<(CaptureId, BlockRef), Pin>>);
 
 impl Pins {
     /// A capture pins each block once, for the strongest reason that it has had.
@@ -31,21 +102,36 @@ impl Pins {
         reason: Reason,
     ) {
         let mut pins = self.0.lock();
-        let known = pins.entry((capture, block)).or_insert_with(|| {
+        let pin = pins.entry((capture, block)).or_insert_with(|| {
             memory.add_pin(block.slot);
-            reason
+            Pin {
+                reason,
+                written: (0, 0),
+                may_read_unwritten: false,
+                first_node: None,
+                points_at_unwritten: false,
+                run: None,
+                is_born_here: false,
+                is_initialised: false,
+            }
         });
-        *known = reason.max(*known);
+        pin.reason = reason.max(pin.reason);
     }
 
-    pub(super) fn contains(&self, capture: CaptureId, block: BlockRef) -> bool {
-        self.0.lock().contains_key(&(capture, block))
+    /// Calls `change` on the capture's pin of `block`, and says whether it has one.
+    pub(super) fn update(
+        &self,
+        capture: CaptureId,
+        block: BlockRef,
+        change: impl FnOnce(&mut Pin),
+    ) -> bool {
+        self.0.lock().get_mut(&(capture, block)).map(change).is_some()
     }
 
     /// The caller must unpin each of these blocks in the end.
-    pub(super) fn take(&self, capture: CaptureId) -> Vec<(BlockRef, Reason)> {
+    pub(super) fn take(&self, capture: CaptureId) -> Vec<(BlockRef, Pin)> {
         let mut pins = self.0.lock();
         let taken = pins.extract_if(|&(owner, _), _| owner == capture);
-        taken.map(|((_, block), reason)| (block, reason)).collect()
+        taken.map(|((_, block), pin)| (block, pin)).collect()
     }
 }

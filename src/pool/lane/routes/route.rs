@@ -1,6 +1,6 @@
 //! One open recording, as allocations and frees on any thread see it.
 
-use super::pins::{Pins, Reason};
+use super::pins::{Pin, Pins, Reason};
 use crate::device::{CaptureId, CaptureStatus, DeviceResult, Stream, StreamKey};
 use crate::pool::lane::{BlockRef, LaneRef};
 use crate::pool::memory::{Block, Memory};
@@ -31,6 +31,8 @@ pub(crate) struct Target {
     pub checks: Checks,
     /// A rehearsal's outputs may last until a plan has to share their pages.
     pub is_rehearsal: bool,
+    /// The recording is a capture of our own, so we will see each replay of its graph.
+    pub is_replayed_by_us: bool,
 }
 
 pub(crate) struct Route {
@@ -122,11 +124,16 @@ impl Route {
     }
 
     pub(crate) fn has_pinned(&self, block: BlockRef) -> bool {
-        self.capture().is_some_and(|capture| self.pins.contains(capture, block))
+        self.update_pin(block, |_| ())
+    }
+
+    /// Calls `change` on the pin of `block`, and says whether there is one.
+    pub(crate) fn update_pin(&self, block: BlockRef, change: impl FnOnce(&mut Pin)) -> bool {
+        self.capture().is_some_and(|capture| self.pins.update(capture, block, change))
     }
 
     /// Hands over the pins of a route that has closed.
-    pub(crate) fn take_pins(&self) -> Vec<(BlockRef, Reason)> {
+    pub(crate) fn take_pins(&self) -> Vec<(BlockRef, Pin)> {
         self.capture().map(|capture| self.pins.take(capture)).unwrap_or_default()
     }
 }

@@ -1,0 +1,108 @@
+//! Verifying a call: capturing its closure again, to see whether its graph is still right for it.
+//!
+//! Whatever is found, the call's work runs once and is right. If the two captures are the same, the graph
+//! that exists is launched, and otherwise the new one.
+
+use super::record::Captured;
+use super::{Call, NodeId, Tree};
+use crate::pool::Comparison;
+use crate::report::{Departure, Divergence};
+use crate::{Buffer, Checks, Error, Result};
+
+/// Whether a graph's replay number `replay`, counting from 1, is verified by default.
+///
+/// The first two are, so that no result is wrong if a value changes at every call. The gaps then double
+/// until they reach `interval`. This depends on nothing but counts, so the ranks of a job verify together.
+#[inline]
+fn is_scheduled(replay: u64, interval: u64) -> bool {
+    (replay.is_power_of_two() && replay < interval.max(3)) || replay.is_multiple_of(interval)
+}
+
+impl Tree {
+    #[inline]
+    pub(super) fn is_due_for_verification(&self, id: NodeId) -> bool {
+        let interval = self.options.verify_every;
+        interval > 0
+            && (is_scheduled(self.nodes[id].replays + 1, interval)
+                || self.pool.allocator().checks() == Checks::Full)
+    }
+
+    /// Does the work of a call that the graph of node `id` admits. `aliased` is for its replay.
+    pub(super) fn verify(
+        &mut self,
+        id: NodeId,
+        aliased: Vec<Buffer>,
+        mut call: Call<'_>,
+        body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
+    ) -> Result<Vec<Buffer>> {
+        let captured = self.capture(&mut call, Some(id), body)?;
+        let divergence = self.compare(id, &captured);
+        self.stats.verifications += 1;
+        self.stats.divergences += u64::from(divergence.is_some());
+        self.pool.count_verification(divergence.is_some());
+        if let Some(divergence) = divergence {
+            drop(aliased);
+            return self.diverge(id, divergence, captured, &call);
+        }
+        drop(captured);
+        let replayed = self.replay(id, &call, aliased);
+        self.nodes[id].unverified_since = None;
+        replayed
+    }
+
+    fn compare(&self, id: NodeId, captured: &Captured) -> Option<Box<Divergence>> {
+        let node = &self.nodes[id];
+        let has_moved = match captured.compare(&node.baseline) {
+            Comparison::Same => false,
+            Comparison::Moved => true,
+            Comparison::Differs(divergence) => return Some(divergence),
+        };
+        let outputs = captured.outputs();
+        let returns_the_same = node.outputs.len() == outputs.len()
+            && node.outputs.iter().zip(outputs).all(|(before, now)| before.matches(now, has_moved));
+        let name = node.graph.name();
+        (!returns_the_same).then(|| Box::new(Divergence::new(name.to_owned(), Departure::Results)))
+    }
+
+    /// Launches the new graph once, and sees to it that no graph of the key ever replays again.
+    fn diverge(
+        &mut self,
+        id: NodeId,
+        mut divergence: Box<Divergence>,
+        captured: Captured,
+        call: &Call<'_>,
+    ) -> Result<Vec<Buffer>> {
+        let parent = self.nodes[id].parent;
+        let of_key = self.nodes.iter().filter(|(_, node)| node.key == call.key);
+        divergence.stale_since = of_key.filter_map(|(_, node)| node.unverified_since).min();
+        divergence.call = Some(call.site);
+        self.keys[call.key].divergence = Some(divergence.clone());
+
+        let launched = self.launch_new(captured, call, parent);
+        if launched.is_ok() {
+            self.path.leave_tree();
+        }
+        self.drop_key(call.key);
+        let (_, results) = launched?;
+        if self.frozen || divergence.stale_since.is_some() {
+            return Err(Error::Diverged(divergence));
+        }
+        self.stats.recordings += 1;
+        Ok(results)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_scheduled;
+
+    #[test]
+    fn the_gaps_double_until_they_reach_the_interval() {
+        let verified =
+            |interval| (1..400).filter(|&n| is_scheduled(n, interval)).collect::<Vec<_>>();
+        assert_eq!(verified(128), [1, 2, 4, 8, 16, 32, 64, 128, 256, 384]);
+        assert_eq!(verified(100), [1, 2, 4, 8, 16, 32, 64, 100, 200, 300]);
+        assert_eq!(verified(2)[..4], [1, 2, 4, 6]);
+        assert_eq!(verified(1).len(), 399);
+    }
+}
