@@ -53,7 +53,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let gather =
         unsafe { module::get_function(module::load_data(ptx.as_ptr().cast())?, c"gather".into()) }?;
 
-    for kind in ["fixed", "tree-owned", "copied"] {
+    for kind in ["fixed", "tree-owned", "read-only", "copied"] {
         let mut tree = GraphTree::new(&alloc);
         let mut times = [const { Vec::new() }; 3];
         for round in 0..2 * ROUNDS {
@@ -67,7 +67,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 // SAFETY: `rows` is the kernel's parameter, and the handles and the buffers are all alive
                 // until the stream is synchronised.
                 unsafe {
-                    if kind == "copied" {
+                    if matches!(kind, "read-only" | "copied") {
                         sys::cuLaunchKernel(
                             gather,
                             1,
@@ -90,6 +90,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 let inputs = inputs.iter().zip(&owned).map(|(outside, owned)| match kind {
                     "fixed" => Input::fixed(outside),
                     "tree-owned" => owned.into(),
+                    "read-only" => Input::from(outside).read_only(),
                     _ => outside.into(),
                 });
                 let outputs = tree.run("timed", &stream, inputs, |_| fill(allocate()?))?;

@@ -1,9 +1,10 @@
-//! Plants four bugs that graphs invite, and prints what graphpool says about each.
+//! Plants five bugs that graphs invite, and prints what graphpool says about each.
 
 mod ops;
 
 use graphpool::{
-    Allocator, CaptureOptions, Checks, Error, GraphSet, Pool, PoolOptions, Result, Stream,
+    Allocator, CaptureOptions, Checks, Error, GraphSet, GraphTree, Pool, PoolOptions, Result,
+    Stream,
 };
 use ops::{Matrix, Ops, ensure};
 
@@ -29,6 +30,7 @@ fn main() -> Result<()> {
     lab.an_overrun()?;
     lab.a_stale_read()?;
     lab.a_retained_model()?;
+    lab.a_frozen_counter()?;
 
     drop((lab.ops, lab.pool));
     lab.alloc.trim()?;
@@ -120,5 +122,24 @@ impl Lab {
             })
         });
         show(scope, |error| matches!(error, Error::Retained(_)))
+    }
+
+    fn a_frozen_counter(&self) -> Result<()> {
+        println!("5. A closure scales by its step number, which a graph would freeze:\n");
+        let (mut tree, input) = (GraphTree::new(&self.alloc), self.random(1)?);
+        for step in 1..=3u8 {
+            // A tree that is not frozen would warn, and carry on with no graph.
+            tree.set_frozen(step == 3);
+            tree.step();
+            let result = tree.run("decay", &self.stream, [&input.data], |mut x| {
+                let x = Matrix::new(x.remove(0), WIDTH);
+                Ok(vec![self.ops.add(&x, 1.0 / f32::from(step), &x)?.data])
+            });
+            match step {
+                3 => show(result, |error| matches!(error, Error::Diverged(_)))?,
+                _ => drop(result?),
+            }
+        }
+        Ok(())
     }
 }

@@ -9,6 +9,7 @@ cd "$(dirname "$0")/.."
 # With --include-ignored, a missing GPU is a failure.
 "$folder/devices" --include-ignored --format terse
 "$folder/debug_checks"
+"$folder/verification"
 for checks in off audit full; do
     (cd "$(mktemp -d)" && export GRAPHPOOL_CHECKS=$checks && "$folder/capi-shared" && "$folder/capi-static")
 done

@@ -53,16 +53,20 @@ impl Graphs {
         })
     }
 
-    /// [Rehearses](Self::rehearse) `body`, which runs it twice for real, and then captures it with a plan.
+    /// [Rehearses](Self::rehearse) `body`, which runs it twice for real, and then captures it twice with a plan.
+    /// If the two captures differ, some host value changes from call to call, and that is an error.
     ///
     /// Each replay does just what `body` did then: on the same tensors, with the same host values. A tensor
     /// that `body` makes, and neither returns nor drops, fails the capture.
+    #[track_caller]
     pub fn capture<T: Tensors>(
         &self,
         name: impl Into<String>,
         mut body: impl FnMut() -> Result<T>,
     ) -> Result<(Graph, T::Checked)> {
-        self.capture_rehearsed(&self.rehearse(name, &mut body)?, body)
+        let rehearsal = self.rehearse(name, &mut body)?;
+        let run = |capture: &Capture| self.run(capture, &mut body);
+        self.finish(self.pool.capture_verified(&self.bridge.stream, &rehearsal, run))
     }
 
     /// Runs `body` outside the pool, so that candle loads its kernels and grows its caches there. Then runs it

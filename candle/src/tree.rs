@@ -114,10 +114,11 @@ impl<K: Hash + Eq + Debug> Tree<K> {
 
     /// Does the work of `body`, from a graph if it can.
     ///
-    /// `body` is not called for a replay, so it must get every tensor that differs between calls from its
-    /// argument. Tensors that it captures, such as weights, count as fixed. An input that it writes to must be
-    /// marked [`written`](Input::written), or the write goes to a copy. The results stay intact until the next
-    /// [`step`](Self::step). Gradients reach fixed inputs, but do not pass from one call to another.
+    /// Most replays do not call `body`, so it should get every tensor that differs between calls from its
+    /// argument. The tree verifies that, as [`GraphTree::run`] does. Tensors that `body` captures, such as
+    /// weights, count as fixed. The results stay intact until the next [`step`](Self::step). Gradients reach
+    /// fixed inputs, but do not pass from one call to another.
+    #[track_caller]
     pub fn run<'a>(
         &mut self,
         key: K,

@@ -35,24 +35,36 @@ pub trait Outputs {
 /// It is itself an [`Outputs`], which suits a capture that has only addresses to return:
 /// `Claims::from_iter(addresses)`.
 #[derive(Clone, Default)]
-pub struct Claims(Vec<Claim>);
+pub struct Claims {
+    blocks: Vec<Claim>,
+    /// The length and the address of each buffer, which may be a view of a part of its block.
+    views: Vec<(usize, u64)>,
+}
 
 impl std::fmt::Debug for Claims {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Claims").field("len", &self.0.len()).finish()
+        f.debug_struct("Claims").field("len", &self.blocks.len()).finish()
     }
 }
 
 impl Claims {
     /// Claims the block that starts at `address`. The address 0 claims nothing.
     pub fn address(&mut self, address: u64) {
-        self.0.extend(Claim::of_address(address));
+        self.blocks.extend(Claim::of_address(address));
     }
 
     pub(super) fn of(outputs: &(impl Outputs + ?Sized)) -> Vec<Claim> {
         let mut claims = Self::default();
         outputs.claim(&mut claims);
-        claims.0
+        claims.blocks
+    }
+
+    /// The length and the address of each buffer in `outputs`. They are sorted, since a map has no order.
+    pub(super) fn views_of(outputs: &impl Outputs) -> Vec<(usize, u64)> {
+        let mut claims = Self::default();
+        outputs.claim(&mut claims);
+        claims.views.sort_unstable();
+        claims.views
     }
 }
 
@@ -69,13 +81,14 @@ impl FromIterator<u64> for Claims {
 impl Outputs for Claims {
     fn claim(&self, claims: &mut Claims) {
         // The buffers behind these may have gone since.
-        claims.0.extend(self.0.iter().map(Claim::by_address));
+        claims.blocks.extend(self.blocks.iter().map(Claim::by_address));
     }
 }
 
 impl Outputs for Buffer {
     fn claim(&self, claims: &mut Claims) {
-        claims.0.extend(Claim::of_buffer(self));
+        claims.blocks.extend(Claim::of_buffer(self));
+        claims.views.push((self.len(), self.address()));
     }
 }
 

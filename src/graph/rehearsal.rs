@@ -7,7 +7,7 @@ use super::unbuilt::Unbuilt;
 use super::{Capture, CaptureOptions, Claims, Graph, Outputs};
 use crate::device::OwnCapture;
 use crate::pool::{Comparison, Kind, Lifetimes, Prospect, Purpose, RecorderOptions};
-use crate::report::Estimate;
+use crate::report::{Departure, Divergence, Estimate};
 use crate::{Error, Pool, Result, Stream};
 
 /// What one run of a closure has allocated and freed, and the options to capture it with. It holds no device
@@ -138,11 +138,19 @@ impl Pool {
                 body(capture)
             })
         };
-        let trial = capture(Purpose::Trial, None)?.into_baseline();
-        let second = capture(Purpose::Use, Some(&trial))?;
-        let comparison = second.compare(&trial);
-        self.count_verification(matches!(comparison, Comparison::Differs(_)));
-        if let Comparison::Differs(mut divergence) = comparison {
+        let first = capture(Purpose::Trial, None)?;
+        let first_views = Claims::views_of(first.outputs());
+        let baseline = first.into_baseline();
+        let second = capture(Purpose::Use, Some(&baseline))?;
+        let divergence = match second.compare(&baseline) {
+            Comparison::Differs(divergence) => Some(divergence),
+            Comparison::Same if Claims::views_of(second.outputs()) != first_views => {
+                Some(Box::new(Divergence::new(second.name().to_owned(), Departure::Results)))
+            }
+            Comparison::Same | Comparison::Moved => None,
+        };
+        self.count_verification(divergence.is_some());
+        if let Some(mut divergence) = divergence {
             divergence.call = Some(Location::caller());
             return Err(Error::Diverged(divergence));
         }

@@ -48,10 +48,18 @@ impl<T: Outputs> Unbuilt<T> {
         earlier.compare(self.capture.stream().device(), self.graph.blueprint(), &self.finished)
     }
 
+    pub(super) fn name(&self) -> &str {
+        self.capture.recorder.name()
+    }
+
+    pub(super) fn outputs(&self) -> &T {
+        &self.outputs
+    }
+
     /// Throws away the graph and its outputs.
     pub(super) fn into_baseline(mut self) -> Baseline {
         drop(self.outputs);
-        Baseline::new(self.graph.into_blueprint(), &mut self.finished)
+        Baseline::new(self.graph.into_blueprint(), &mut self.finished).without_graph()
     }
 
     pub(super) fn build(mut self) -> Result<(Graph, Baseline, T)> {

@@ -60,6 +60,7 @@ mod plans;
 mod profiles;
 mod raw_driver;
 mod rig;
+mod right_results;
 mod scopes;
 mod sharing;
 mod sleep;
@@ -68,8 +69,10 @@ mod stream_order;
 mod tree_budgets;
 mod tree_inputs;
 mod tree_model;
+mod tree_upkeep;
 mod trees;
 mod typed;
+mod verification;
 mod warm_ups;
 
 use graphpool::{Device, DeviceErrorKind, Error, HostOptions};
@@ -118,6 +121,7 @@ const ON_BOTH: &[&[Test]] = &[
     profiles::TESTS,
     plan_model::TESTS,
     plans::TESTS,
+    right_results::TESTS,
     scopes::TESTS,
     sharing::TESTS,
     sleep::TESTS,
@@ -125,7 +129,9 @@ const ON_BOTH: &[&[Test]] = &[
     tree_budgets::TESTS,
     tree_inputs::TESTS,
     tree_model::TESTS,
+    tree_upkeep::TESTS,
     trees::TESTS,
+    verification::TESTS,
     warm_ups::TESTS,
 ];
 
@@ -145,6 +151,9 @@ fn main() {
     }
     if std::env::args().nth(1).is_some_and(|first| first == no_compiler::CHILD) {
         return no_compiler::child().unwrap();
+    }
+    if std::env::args().nth(1).is_some_and(|first| first == tree_upkeep::CHILD) {
+        return tree_upkeep::child();
     }
     let no_gpu = matches!(Device::cuda(0), Err(Error::Device(error)) if error.kind() == DeviceErrorKind::NoGpu);
     let mut trials = Vec::new();

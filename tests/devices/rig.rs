@@ -72,6 +72,13 @@ impl Rig {
             .unwrap();
     }
 
+    /// The same allocator and pool, on another stream.
+    pub fn with_new_stream(&self) -> Rig {
+        let (device, alloc, pool) = (self.device.clone(), self.alloc.clone(), self.pool.clone());
+        let (spin, mix) = (self.spin.clone(), self.mix.clone());
+        Rig { device, alloc, pool, stream: self.new_stream(), spin, mix }
+    }
+
     pub fn new_stream(&self) -> Stream {
         self.device.new_stream().unwrap()
     }

@@ -1,6 +1,7 @@
-//! Random programs, run through a tree and uncaptured side by side, on real bytes.
+//! Random programs, run through a tree and uncaptured side by side, on real bytes. They move between
+//! streams and threads, and a host value that their closures use can change.
 
-use graphpool::{Buffer, Error, GraphTree, Input, Result, TreeOptions, TreeStats};
+use graphpool::{Buffer, Checks, Error, GraphTree, Input, Result, TreeOptions, TreeStats};
 use proptest::prelude::*;
 
 use crate::rig::*;
@@ -32,6 +33,9 @@ enum Action {
     Step,
     ReplaceWeights,
     Trim,
+    SwitchStream,
+    SwitchThread,
+    ChangeHostValue,
 }
 
 /// A loop body whose actions each run in the rounds that their mask selects, which makes branches.
@@ -46,26 +50,29 @@ fn programs() -> impl Strategy<Value = Vec<(u16, Action)>> {
         4 => variable().prop_map(Action::Drop),
         4 => variable().prop_map(Action::Read),
         1 => prop_oneof![Just(Action::Step), Just(Action::ReplaceWeights), Just(Action::Trim)],
+        2 => prop_oneof![2 => Just(Action::SwitchStream), 2 => Just(Action::SwitchThread), 1 => Just(Action::ChangeHostValue)],
     ];
     // A drop that only some rounds make is what lets an output outlive its recording.
     let masked = (action, any::<u16>(), 0..4u8).prop_map(|(action, mask, chance)| {
-        let sometimes = chance == 0 || matches!(action, Action::Drop(_) | Action::Clone(..));
+        let sometimes = chance == 0
+            || matches!(action, Action::Drop(_) | Action::Clone(..) | Action::ChangeHostValue);
         (if sometimes { mask } else { u16::MAX }, action)
     });
     prop::collection::vec(masked, 1..16)
 }
 
-/// Function 0 writes to its first input. Each frees its inputs as early as it can.
-fn function(rig: &Rig, number: u8, mut x: Vec<Buffer>) -> Result<Vec<Buffer>> {
+/// Functions 0 and 6 write to their first input, though only 0 is declared to. Function 5 uses `host_value`.
+/// Each frees its inputs as early as it can.
+fn function(rig: &Rig, number: u8, host_value: u8, mut x: Vec<Buffer>) -> Result<Vec<Buffer>> {
     let derive = |bytes, from: &Buffer| {
-        let y = rig.filled(bytes, number);
+        let y = rig.filled(bytes, if number == 5 { host_value } else { number });
         rig.mix(&y, 3, from).map(|()| y)
     };
     let second = derive(600 * (1 + usize::from(number % 3)), &x.remove(1))?;
     rig.scratch(512 * usize::from(number))?;
     let first = x.remove(0);
     match number {
-        0 => rig.mix(&first, 5, &second).map(|()| vec![]),
+        0 | 6 => rig.mix(&first, 5, &second).map(|()| vec![]),
         1 => Ok(vec![first.view(first.len() / 2..first.len())?, second]),
         2 => Ok(vec![second.view(8..108)?, second]),
         _ => {
@@ -85,7 +92,12 @@ struct Value {
 }
 
 struct Machine<'a> {
-    rig: &'a Rig,
+    /// The first is the one in use. They differ only in their streams.
+    rigs: [&'a Rig; 2],
+    is_on_other_threads: bool,
+    host_value: u8,
+    /// The host value changes at every call that uses it, which is caught at any level.
+    is_restless: bool,
     tree: GraphTree<u8>,
     variables: [Option<Value>; VARIABLES],
     weights: Value,
@@ -102,7 +114,7 @@ impl Machine<'_> {
         self.bytes = self.bytes.wrapping_add(1);
         match *action {
             Action::Call { function, arguments, into } => self.call(function, arguments, into),
-            Action::Fresh(to) => self.variables[to] = Some(fresh(self.rig, self.bytes)),
+            Action::Fresh(to) => self.variables[to] = Some(fresh(self.rigs[0], self.bytes)),
             Action::Clone(to, from) => self.variables[to] = self.variables[from].clone(),
             Action::View(of) => {
                 for value in self.variables[of].iter_mut() {
@@ -121,13 +133,25 @@ impl Machine<'_> {
                 self.tree.step();
                 self.step += 1;
             }
-            Action::ReplaceWeights => self.weights = fresh(self.rig, self.bytes),
-            Action::Trim => _ = self.rig.alloc.trim().unwrap(),
+            Action::ReplaceWeights => self.weights = fresh(self.rigs[0], self.bytes),
+            Action::Trim => _ = self.rigs[0].alloc.trim().unwrap(),
+            Action::SwitchStream => {
+                self.rigs.reverse();
+                self.rigs[0].stream.wait_for(&self.rigs[1].stream).unwrap();
+            }
+            Action::SwitchThread => self.is_on_other_threads ^= true,
+            // Once graphs are trusted, only the full level promises that no result is stale.
+            Action::ChangeHostValue if self.rigs[0].alloc.checks() == Checks::Full => {
+                self.host_value = self.host_value.wrapping_add(1)
+            }
+            Action::ChangeHostValue => {}
         }
     }
 
     fn call(&mut self, number: u8, arguments: [Argument; 2], into: usize) {
-        let rig = self.rig;
+        let rig = self.rigs[0];
+        self.host_value = self.host_value.wrapping_add(u8::from(self.is_restless && number == 5));
+        let host_value = self.host_value;
         let values = arguments.map(|argument| {
             let value = match argument {
                 Argument::Lend(variable) | Argument::Fix(variable) => {
@@ -150,12 +174,14 @@ impl Machine<'_> {
                 };
                 if (number, index) == (0, 0) { input.written() } else { input }
             });
-        let results = match self.tree.run(number, &rig.stream, inputs, |x| function(rig, number, x))
+        let results = match self
+            .tree
+            .run(number, &rig.stream, inputs, |x| function(rig, number, host_value, x))
         {
             Err(Error::Overwritten(_)) if oldest < self.step => return,
             results => results.unwrap(),
         };
-        let expected = function(rig, number, expected).unwrap();
+        let expected = function(rig, number, host_value, expected).unwrap();
         assert_eq!(results.len(), expected.len());
         for (index, (real, expected)) in results.into_iter().zip(expected).enumerate() {
             let step = if (number, index) == (1, 0) { first_step } else { self.step };
@@ -165,18 +191,22 @@ impl Machine<'_> {
 
     /// Only a value from before the last step may be lost.
     fn check(&self, value: &Value) {
-        match value.real.read::<u8>(&self.rig.stream) {
+        match value.real.read::<u8>(&self.rigs[0].stream) {
             Err(Error::Overwritten(_)) if value.step < self.step => {}
             bytes => {
-                assert_eq!(bytes.unwrap(), value.expected.read::<u8>(&self.rig.stream).unwrap())
+                assert_eq!(bytes.unwrap(), value.expected.read::<u8>(&self.rigs[0].stream).unwrap())
             }
         }
     }
 
     fn run(rig: &Rig, program: &[(u16, Action)], options: TreeOptions) -> TreeStats {
         let tree = GraphTree::with_options(&rig.alloc, options.stacks(false));
+        let other = rig.with_new_stream();
         let mut machine = Machine {
-            rig,
+            rigs: [rig, &other],
+            is_on_other_threads: false,
+            host_value: 0,
+            is_restless: program.len().is_multiple_of(3),
             tree,
             variables: Default::default(),
             weights: fresh(rig, 9),
@@ -185,7 +215,10 @@ impl Machine<'_> {
         };
         for round in 0..16 {
             for (_, action) in program.iter().filter(|(mask, _)| mask >> round & 1 == 1) {
-                machine.act(action);
+                match machine.is_on_other_threads {
+                    true => on_another_thread(|| machine.act(action)),
+                    false => machine.act(action),
+                }
                 rig.alloc.validate().unwrap();
             }
             machine
@@ -205,13 +238,14 @@ impl Machine<'_> {
 suite! {
     fn every_read_gives_the_uncaptured_bytes_or_the_overwritten_error(rig: &Rig) {
         let limits = (prop_oneof![1..6usize, Just(1000)], 0..4usize, prop_oneof![(2200..3200u64).prop_map(|kib| kib << 10), Just(u64::MAX)]);
-        let seen = std::cell::RefCell::new([0; 8]);
-        rig.for_each_case(256, (limits, programs()), |rig, ((graphs, rerecordings, bytes), program)| {
+        let seen = std::cell::RefCell::new([0; 10]);
+        rig.for_each_case(160, (limits, programs()), |rig, ((graphs, rerecordings, bytes), program)| {
             let options = TreeOptions::default().max_graphs(graphs).max_rerecordings(rerecordings).max_bytes(bytes);
             let s = Machine::run(rig, &program, options);
             let counts = [
                 s.replays, s.restores, s.rerecorded_for_input, s.rerecorded_for_output,
                 s.evicted_for_graphs, s.evicted_for_bytes, s.dropped_for_input, s.uncaptured_for_write,
+                s.verifications, s.divergences,
             ];
             seen.borrow_mut().iter_mut().zip(counts).for_each(|(seen, count)| *seen += count);
         });

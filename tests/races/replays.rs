@@ -1,6 +1,6 @@
 //! Giving memory back against a replay. Work that touches unmapped memory faults the host device.
 
-use graphpool::{Buffer, Graph, Pool};
+use graphpool::{Buffer, Error, Graph, Pool};
 
 use crate::rig::*;
 
@@ -35,5 +35,28 @@ fn a_trim_against_replays() {
         assert_holds(&one, &rig.main, 1);
         assert_holds(&two, &rig.side, 2);
         if released > 0 { "released" } else { "kept" }
+    });
+}
+
+/// Two graphs have their outputs in the same bytes.
+#[test]
+fn a_read_against_the_replay_that_overwrites_it() {
+    race(&["read", "refused"], |rig, _| {
+        let pool = rig.alloc.private_pool();
+        let [(first, output), (second, _other)] = [1, 2].map(|tag| {
+            let body = |_: &_| Ok(rig.filled(&rig.main, tag));
+            pool.capture_with(&rig.main, options().transient(true), body).unwrap()
+        });
+        first.replay(&rig.main).unwrap();
+        let replay = rig.spawn(move |rig| {
+            second.replay(&rig.side).and_then(|()| rig.side.synchronize()).unwrap();
+        });
+        let bytes = output.read::<u8>(&rig.main);
+        replay.join().unwrap();
+        if matches!(bytes, Err(Error::Overwritten(_))) {
+            return "refused";
+        }
+        assert_eq!(bytes.unwrap(), [1; BYTES]);
+        "read"
     });
 }

@@ -239,8 +239,7 @@ impl Comparison<'_, '_> {
         self.addresses("the destination", destinations.map(|end| end.span(extent).start))?;
 
         let spans = sources.map(|end| end.span(extent));
-        if spans[0] != spans[1]
-            && sources.into_iter().all(CopyEnd::is_on_host)
+        if sources.into_iter().all(CopyEnd::is_on_host)
             && let Some(before) = self.host_bytes[0](spans[0].clone())
             && let Some(after) = self.host_bytes[1](spans[1].clone())
         {

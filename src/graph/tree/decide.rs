@@ -278,7 +278,10 @@ impl Tree {
         call: Call<'_>,
         body: impl FnOnce(Vec<Buffer>) -> Result<Vec<Buffer>>,
     ) -> Result<Vec<Buffer>> {
-        self.warnings.runs_uncaptured(&mut self.keys[call.key], why);
+        // A tree that allows no path has been asked to run uncaptured.
+        if self.options.max_path > 0 {
+            self.warnings.runs_uncaptured(&mut self.keys[call.key], why);
+        }
         if why == Fallback::Cost {
             self.keys[call.key].waited += 1;
         }

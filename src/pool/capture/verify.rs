@@ -18,6 +18,8 @@ pub(crate) struct Baseline {
     host_data: HostData,
     /// Guards change the sizes of blocks, so a later capture has to keep to this level.
     checks: Checks,
+    /// Whether the graph still owns its host memory, so that nothing else can be at those addresses.
+    has_graph: bool,
 }
 
 pub(crate) enum Comparison {
@@ -35,7 +37,13 @@ impl Baseline {
             layout: std::mem::take(&mut finished.layout),
             host_data: std::mem::take(&mut finished.host_data),
             checks: finished.checks,
+            has_graph: true,
         }
+    }
+
+    /// For a capture whose graph has been thrown away.
+    pub(crate) fn without_graph(self) -> Self {
+        Self { has_graph: false, ..self }
     }
 
     pub(crate) fn checks(&self) -> Checks {
@@ -61,7 +69,9 @@ impl Baseline {
     ) -> Comparison {
         let relocation = self.layout.relocation_to(&later.layout);
         let ours = |span| bytes_at(&self.host_data, span);
-        let theirs = |span| bytes_at(&later.host_data, span);
+        // Host memory that both graphs own is read anew at each replay, so its contents may change.
+        let is_shared = |span: &Range<u64>| self.has_graph && ours(span.clone()).is_some();
+        let theirs = |span| if is_shared(&span) { None } else { bytes_at(&later.host_data, span) };
         let has_moved = |before, after| relocation.maps(before, after);
         let Some(found) =
             self.blueprint.first_difference(blueprint, device, [&ours, &theirs], &has_moved)
