@@ -1,6 +1,6 @@
 //! Every lock, atomic and thread-local of the library comes from this module.
 //!
-//! That has two uses. Each lock has a [rank](rank), so debug builds panic on any path that could
+//! That has two uses. Each lock has a [rank], so debug builds panic on any path that could
 //! deadlock, whether or not it does. And building with `--cfg graphpool_shuttle` swaps all of them
 //! for ones that the shuttle model checker schedules, which is how `tests/races` runs the library's
 //! own source.

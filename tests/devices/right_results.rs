@@ -31,7 +31,8 @@ suite! {
             set.capture(key, &rig.stream, |_| Ok(rig.filled(512, key))).unwrap();
         }
         let (copy, third) = (rig.buffer(512), rig.new_stream());
-        let reads: [&dyn Fn(&Buffer, &Stream) -> Result<Vec<u8>>; 3] = [
+        type Read<'a> = &'a dyn Fn(&Buffer, &Stream) -> Result<Vec<u8>>;
+        let reads: [Read; 3] = [
             &|output, stream| output.read(stream),
             &|output, stream| rig.alloc.copy_out(output, stream)?.read(stream),
             &|output, stream| copy.copy_from(stream, output).and_then(|()| copy.read(stream)),
