@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use super::backend::{CaptureId, CaptureStatus, RawExecutable, RawTemplate};
 use super::dependencies::{Dependencies, Known};
-use super::fence::Origin;
 use super::garbage::Garbage;
 use super::reading::Reading;
-use super::{Blueprint, Contents, Device, DeviceResult, Stream, Watch};
+use super::{Blueprint, Contents, Device, DeviceResult, Stream};
 use crate::sync::{Mutex, rank};
 use crate::{Error, Result};
 
@@ -86,21 +85,10 @@ impl Stream {
         if !self.is_capturing()? {
             return Err(Error::NotCapturing);
         }
-        if self.device().0.origins.read().get(&self.key()).is_some_and(|origin| origin.pooled) {
+        if self.has_pooled_origin() {
             return Err(Error::Capturing { action: "end a pool's capture from inside it" });
         }
         Ok(self.end_any_capture()?)
-    }
-
-    fn begin_with_origin(&self, mode: CaptureMode, pooled: bool) -> DeviceResult<()> {
-        let device = self.device();
-        let mut origins = device.0.origins.write();
-        // With this, the memory cached for the stream can still be released during the capture.
-        let fence = Arc::new(self.fence()?);
-        device.backend().begin_capture(self.raw(), mode)?;
-        let status = self.status().inspect_err(|_| device.backend().abort_capture(self.raw()))?;
-        origins.insert(self.key(), Origin { status, fence, pooled, watch: Watch::default() });
-        Ok(())
     }
 
     fn end_any_capture(&self) -> DeviceResult<RawGraph> {
@@ -110,11 +98,8 @@ impl Stream {
     /// Ends the capture, and reads its graph if that is being watched or `reading` is for a blueprint.
     fn end_and_read(&self, reading: &mut Reading) -> DeviceResult<Template> {
         let device = self.device();
-        let watch = self
-            .forget_origin()
-            .map(|origin| origin.watch)
-            .filter(|watch| Arc::strong_count(watch) > 1);
-        let raw = device.backend().end_capture(self.raw())?;
+        let (raw, watch) = self.end_with_origin(|| device.backend().end_capture(self.raw()));
+        let raw = raw?;
         let template = Template { device: device.clone(), raw };
         if watch.is_some() || reading.wants_edges() {
             device.relaxed(|backend| backend.read_template(raw, reading))?;
@@ -123,19 +108,6 @@ impl Stream {
             _ = watch.set(Contents::of(reading, device)?);
         }
         Ok(template)
-    }
-
-    /// Must precede the capture's end, after which the stream may take real work again.
-    fn forget_origin(&self) -> Option<Origin> {
-        self.device().0.origins.write().remove(&self.key())
-    }
-
-    /// Where the contents of `capture` will be once it has ended, provided that we end it.
-    pub(crate) fn watch(&self, capture: CaptureId) -> Option<Watch> {
-        let origins = self.device().0.origins.read();
-        let origin =
-            origins.values().find(|origin| origin.status == CaptureStatus::Active(capture));
-        origin.map(|origin| origin.watch.clone())
     }
 
     /// What this stream's capture holds so far. No other thread may be adding to it.
@@ -215,8 +187,8 @@ impl<'a> OwnCapture<'a> {
 impl Drop for OwnCapture<'_> {
     fn drop(&mut self) {
         if !self.ended {
-            self.stream.forget_origin();
-            self.stream.device().backend().abort_capture(self.stream.raw());
+            let stream = self.stream;
+            stream.end_with_origin(|| stream.device().backend().abort_capture(stream.raw()));
         }
     }
 }

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::backend::{CaptureStatus, RawEvent, RawStream};
-use super::{Device, DeviceResult, Stream, StreamKey, Watch};
+use super::backend::{RawEvent, RawStream};
+use super::{Device, DeviceResult, Stream};
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{assert_no_lane_is_locked, per_thread};
 
@@ -28,18 +28,6 @@ pub(crate) enum Patience {
     Brief,
     /// For as long as it takes.
     Endless,
-}
-
-/// How a capture that we began has left its stream.
-pub(super) struct Origin {
-    /// Tells this capture from a later one, should it be ended behind our back.
-    pub status: CaptureStatus,
-    /// The end of the real work that was queued before it.
-    pub fence: Arc<Fence>,
-    /// A pool will end it.
-    pub pooled: bool,
-    /// Filled as it ends, if anyone else holds this.
-    pub watch: Watch,
 }
 
 impl Fence {
@@ -111,11 +99,7 @@ impl Stream {
         } else {
             device.backend().record_event(fence.event, other.raw())
         };
-        // A stream must not enter a capture while it is being fenced.
-        let joined = recorded.and_then(|()| {
-            let _no_fences = device.0.origins.write();
-            self.wait(&fence)
-        });
+        let joined = recorded.and_then(|()| self.enter_capture(|| self.wait(&fence)));
         _ = KEPT.try_with(|kept| kept.set(Some(fence)));
         joined
     }
@@ -123,73 +107,22 @@ impl Stream {
     pub(crate) fn wait(&self, fence: &Fence) -> DeviceResult<()> {
         self.device().backend().wait_event(self.raw(), fence.event)
     }
-
-    /// The stream that this handle means on the calling thread, in a form that other threads can
-    /// reason about.
-    pub(crate) fn bind(&self) -> BoundStream {
-        BoundStream { stream: self.clone(), key: self.key(), counts_captured_work: false }
-    }
 }
 
-/// One particular stream, whichever thread looks at it.
-#[derive(Clone)]
-pub(crate) struct BoundStream {
-    stream: Stream,
-    key: StreamKey,
-    counts_captured_work: bool,
-}
-
-impl BoundStream {
-    /// One that has no [`fence`](Self::fence) until its capture is over, even if we began that.
-    pub(crate) fn with_captured_work(self) -> Self {
-        Self { counts_captured_work: true, ..self }
-    }
-
-    #[inline]
-    pub(crate) fn key(&self) -> StreamKey {
-        self.key
-    }
-
-    /// The `CUstream`.
-    pub(crate) fn handle(&self) -> u64 {
-        self.stream.handle()
-    }
-
-    /// A handle for the stream, unless it is another thread's per-thread stream, which has none.
-    pub(crate) fn local(&self) -> Option<&Stream> {
-        (self.stream.key() == self.key).then_some(&self.stream)
-    }
-
-    /// Whether nobody can queue work on the stream any more.
-    pub(crate) fn is_abandoned(&self) -> bool {
-        self.stream.is_only_handle()
-    }
-
-    /// A fence behind all the real work queued so far, or `None` while a capture hides it.
-    pub(crate) fn fence(&self) -> DeviceResult<Option<Arc<Fence>>> {
-        let device = self.stream.device();
-        let origins = device.0.origins.read();
-        if let Some(origin) = origins.get(&self.key).filter(|_| !self.counts_captured_work) {
-            let now = self.local().filter(|_| !origin.pooled).map(Stream::status).transpose()?;
-            if now.is_none_or(|now| now == origin.status) {
-                return Ok(Some(origin.fence.clone()));
-            }
-        }
-        // Work on the legacy stream waits for every per-thread stream, so it can stand in for one.
-        let raw = self.local().map_or(RawStream::LEGACY, Stream::raw);
-        if !device.backend().runs(raw)? {
+impl Device {
+    /// The current end of a stream, unless it is capturing. The caller must keep our own captures from
+    /// beginning meanwhile.
+    pub(super) fn record_unless_capturing(
+        &self,
+        raw: RawStream,
+    ) -> DeviceResult<Option<Arc<Fence>>> {
+        if !self.backend().runs(raw)? {
             return Ok(None);
         }
-        let mut fence = Fence::record(device, raw)?;
+        let mut fence = Fence::record(self, raw)?;
         // Someone else's capture may have begun in between. Recording did it no harm; a query would.
-        let runs = device.backend().runs(raw);
+        let runs = self.backend().runs(raw);
         fence.is_reusable = runs != Ok(false);
         Ok(runs?.then(|| Arc::new(fence)))
-    }
-}
-
-impl PartialEq for BoundStream {
-    fn eq(&self, other: &Self) -> bool {
-        self.key == other.key
     }
 }

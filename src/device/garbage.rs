@@ -7,6 +7,10 @@ use crate::sync::assert_no_lane_is_locked;
 
 pub(super) enum Garbage {
     Stream(RawStream, Owner),
+    /// A foreign handle for a stream that another one keeps alive.
+    SpareOwner {
+        _owner: Owner,
+    },
     Graph(RawExecutable),
     /// A user's value, whose destructor may do anything.
     Value {
@@ -29,6 +33,7 @@ impl Device {
     /// Says whether that included a user's value, which may have owned memory.
     pub(crate) fn sweep(&self) -> bool {
         assert_no_lane_is_locked("running foreign destructors");
+        self.end_abandoned_streams();
         let mut garbage = std::mem::take(&mut *self.0.garbage.lock());
         if garbage.is_empty() {
             return false;
@@ -57,7 +62,7 @@ impl Device {
                 }
             }
             Garbage::Graph(graph) => self.backend().destroy_graph(graph)?,
-            Garbage::Value { .. } => {}
+            Garbage::SpareOwner { .. } | Garbage::Value { .. } => {}
         }
         Ok(true)
     }

@@ -5,6 +5,7 @@
 //! queues its driver call for the next [`Device::sweep`].
 #![allow(unsafe_code)]
 
+mod address_limit;
 mod backend;
 mod blueprint;
 mod capture;
@@ -19,15 +20,19 @@ mod garbage;
 mod guards;
 mod host;
 mod kernel;
+mod life;
 mod memory;
+mod origins;
 mod reading;
 mod stream;
+mod turns;
 
 use std::any::Any;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use address_limit::AddressLimit;
 use backend::{Backend, Properties, RawEvent, Relaxed};
 pub(crate) use backend::{CaptureId, CaptureStatus, Transfer};
 pub(crate) use blueprint::Blueprint;
@@ -39,19 +44,21 @@ pub(crate) use cuda::{context_of_stream, current_context, ordinal_of_context};
 pub(crate) use dependencies::{Dependency, Node, Nodes};
 pub(crate) use error::DeviceResult;
 pub use error::{DeviceError, DeviceErrorKind};
-pub(crate) use fence::{BoundStream, Fence, Patience};
+pub(crate) use fence::{Fence, Patience};
 pub(crate) use fork::refuse_child;
 use garbage::Garbage;
 pub(crate) use guards::{Check, Fault, FaultKind, FaultLog, Poison, Stage};
 pub use host::{HostControl, HostMemory, HostOptions};
 pub use kernel::{HostKernel, Kernel};
+pub(crate) use life::BoundStream;
 pub(crate) use memory::{PAGE, bytes_of};
 pub use stream::Stream;
 pub(crate) use stream::{ForeignStream, StreamKey};
+pub(crate) use turns::CaptureUnderWay;
 
 use crate::Result;
 use crate::sync::atomic::AtomicU64;
-use crate::sync::{Mutex, RwLock, rank};
+use crate::sync::{Mutex, rank};
 
 /// The width of the blocks in which our own kernels and each [`Kernel`] are launched.
 const THREADS_PER_BLOCK: u32 = 256;
@@ -71,9 +78,9 @@ struct Shared {
     /// No address that has been reserved or allocated is below this.
     lowest_address: AtomicU64,
     spare_logs: Mutex<rank::Leaf, Vec<u64>>,
-    /// The captures that we began, by stream.
-    /// Held for writing while a capture begins, so that no fence is recorded at that moment.
-    origins: RwLock<rank::CaptureOrigins, BTreeMap<StreamKey, fence::Origin>>,
+    lives: Mutex<rank::Leaf, life::Lives>,
+    origins: origins::Origins,
+    turns: Mutex<rank::Leaf, turns::Turns>,
 }
 
 impl Device {
@@ -85,7 +92,9 @@ impl Device {
             spare_events: Mutex::default(),
             lowest_address: AtomicU64::new(u64::MAX),
             spare_logs: Mutex::default(),
-            origins: RwLock::default(),
+            lives: Mutex::default(),
+            origins: origins::Origins::default(),
+            turns: Mutex::default(),
         }))
     }
 

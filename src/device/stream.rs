@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::backend::{CaptureStatus, RawStream, Transfer};
 use super::garbage::Garbage;
-use super::{Device, DeviceResult};
+use super::life::Life;
+use super::{BoundStream, Device, DeviceResult};
 use crate::sync::atomic::{AtomicU64, Ordering};
 use crate::sync::{assert_no_lane_is_locked, per_thread};
 use crate::{Error, Result};
@@ -21,7 +22,11 @@ pub struct Stream(Arc<Shared>);
 struct Shared {
     device: Device,
     raw: RawStream,
+    /// The per-thread stream's is looked up on each thread instead.
+    key: StreamKey,
     owner: Option<Owner>,
+    /// The default streams have none, because they are never destroyed.
+    life: Option<Arc<Life>>,
 }
 
 /// Who destroys a stream. Our own handles for the default streams have no owner.
@@ -30,15 +35,41 @@ pub(super) enum Owner {
     Foreign(Box<dyn ForeignStream>),
 }
 
+impl Owner {
+    /// Whether nobody but us has the stream.
+    pub(super) fn is_only_handle(&self) -> bool {
+        match self {
+            Self::Device => true,
+            Self::Foreign(owner) => owner.is_only_handle(),
+        }
+    }
+
+    /// Whether either of the two is enough to keep the stream alive for both.
+    pub(super) fn is_same_as(&self, other: &Self) -> bool {
+        matches!((self, other), (Self::Foreign(one), Self::Foreign(other)) if one.identity() == other.identity())
+    }
+}
+
 /// Another library's handle for a stream, which keeps it alive.
 pub(crate) trait ForeignStream: Send + Sync {
     /// Whether that library waits for an event before each use of its memory.
     fn is_event_tracked(&self) -> bool {
         false
     }
+
+    /// Whether that library and its users have dropped all their other handles for the stream.
+    fn is_only_handle(&self) -> bool {
+        false
+    }
+
+    /// The same for handles that are clones of each other. It is 0 for those that keep nothing alive.
+    fn identity(&self) -> usize {
+        0
+    }
 }
 
-/// Tells streams apart, including each thread's per-thread stream from the others'.
+/// Tells streams apart, including each thread's per-thread stream from the others', and a stream from an
+/// earlier one that had the same handle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct StreamKey(u64);
 
@@ -55,6 +86,13 @@ impl StreamKey {
         Self(KEY.get())
     }
 
+    /// The key of a new stream. Those of the default streams are their handles, which are lower.
+    pub(super) fn unique() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(RawStream::PER_THREAD.0 + 1);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// The key of a default stream. The host device also uses this to name the queue of any stream.
     #[inline]
     pub(super) fn of(stream: RawStream) -> Self {
         if stream == RawStream::PER_THREAD { Self::of_this_thread() } else { Self(stream.0) }
@@ -107,7 +145,9 @@ impl Device {
     }
 
     fn stream(&self, raw: RawStream, owner: Option<Owner>) -> Stream {
-        Stream(Arc::new(Shared { device: self.clone(), raw, owner }))
+        let life = (raw > RawStream::PER_THREAD).then(|| Life::join(self, raw));
+        let key = life.as_ref().map_or(StreamKey(raw.0), |life| life.key());
+        Stream(Arc::new(Shared { device: self.clone(), raw, key, owner, life }))
     }
 }
 
@@ -189,14 +229,17 @@ impl Stream {
         self.raw() == RawStream::LEGACY
     }
 
-    pub(super) fn is_only_handle(&self) -> bool {
-        matches!(self.0.owner, Some(Owner::Device)) && Arc::strong_count(&self.0) == 1
-    }
-
     /// Which stream this handle means on the calling thread.
     #[inline]
     pub(crate) fn key(&self) -> StreamKey {
-        StreamKey::of(self.raw())
+        if self.raw() == RawStream::PER_THREAD { StreamKey::of_this_thread() } else { self.0.key }
+    }
+
+    /// The stream that this handle means on the calling thread, in a form that other threads can
+    /// reason about.
+    pub(crate) fn bind(&self) -> BoundStream {
+        let of_default = || BoundStream::of_default(self.device(), self.raw());
+        self.0.life.clone().map_or_else(of_default, Life::bind)
     }
 
     /// Whether this stream is outside any capture. It is cheap enough for every allocation.
@@ -253,8 +296,10 @@ impl Device {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if let Some(owner) = self.owner.take() {
-            self.device.discard(Garbage::Stream(self.raw, owner));
+        match (self.owner.take(), &self.life) {
+            (Some(owner), Some(life)) => life.leave(owner),
+            (Some(owner), None) => self.device.discard(Garbage::Stream(self.raw, owner)),
+            (None, _) => {}
         }
     }
 }

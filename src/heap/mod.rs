@@ -5,12 +5,14 @@
 
 mod bins;
 mod placeholders;
+mod signposts;
 #[cfg(test)]
 mod tests;
 
 use std::ops::{Index, IndexMut, Range};
 
 use bins::{Bins, LAST, bin_of};
+use signposts::Signposts;
 
 /// Every span starts on, and is a multiple of, this many bytes.
 pub(crate) const ALIGN: u64 = 512;
@@ -120,12 +122,18 @@ pub(crate) struct Heap {
     bins: Bins,
     /// The address beyond which more can be had. No span ends at 0.
     frontier: u64,
+    signposts: Signposts,
 }
 
 impl Heap {
     pub(crate) fn new() -> Self {
         let all = vec![Node::used(0, 0, NodeId::NONE, NodeId::NONE)];
-        Self { nodes: Nodes { all, vacant: NodeId::NONE }, bins: Bins::new(), frontier: 0 }
+        Self {
+            nodes: Nodes { all, vacant: NodeId::NONE },
+            bins: Bins::new(),
+            frontier: 0,
+            signposts: Signposts::default(),
+        }
     }
 
     /// Adds a region as one used span. It never merges with another region, even an adjacent one.

@@ -102,13 +102,15 @@ impl Export {
         let chunks = std::mem::take(&mut self.chunks);
         let mut merged = Vec::with_capacity(chunks.iter().map(|chunk| chunk.events).sum());
         for chunk in &chunks {
+            let mut stream = chunk.source.stream;
             for record in chunk.records() {
-                merged.push((record, record.action, &chunk.source));
-                merged.extend(record.completes.then_some((
-                    record,
-                    Action::FreeCompleted,
-                    &chunk.source,
-                )));
+                if record.is_move {
+                    stream = record.address;
+                    continue;
+                }
+                let source = (&chunk.source, stream);
+                merged.push((record, record.action, source));
+                merged.extend(record.completes.then_some((record, Action::FreeCompleted, source)));
             }
         }
         // The sort is stable, as the events of one tape can have equal times.
@@ -119,7 +121,7 @@ impl Export {
 
         let (notes, mut note_ids) = (history.notes.lock().clone(), AHashMap::new());
         snapshot.events.reserve(merged.len() - first);
-        for &(record, action, source) in &merged[first..] {
+        for &(record, action, (source, stream)) in &merged[first..] {
             if action == Action::FreeRequested && !self.options.free_requests {
                 self.missing.skipped += 1;
                 continue;
@@ -133,7 +135,8 @@ impl Export {
             let context = record.origin.stack.as_ref().and_then(Interned::context).cloned();
             self.contexts.events.extend(context.map(|context| (snapshot.events.len(), context)));
             let time_us = clock::unix_us(record.time);
-            snapshot.events.push(Event { action, time_us, note, ..self.event(record, *source) });
+            let event = self.event(record, Source { stream, ..*source });
+            snapshot.events.push(Event { action, time_us, note, ..event });
         }
     }
 

@@ -28,16 +28,19 @@ pub(super) struct Record {
     pub time: u64,
     pub action: Action,
     pub completes: bool,
+    /// This is no event. It says that the records after it are those of the stream `address`.
+    pub is_move: bool,
     pub address: u64,
     pub bytes: u64,
     pub origin: Origin,
 }
 
-/// What all the events of one tape have in common.
+/// What the events of one tape have in common.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Source {
     /// Unique in the process.
     pub tape: u64,
+    /// This holds until a record [moves](Record::is_move) the tape.
     pub stream: u64,
     /// As [`PoolInfo::id`](crate::snapshot::PoolInfo::id).
     pub pool: (u64, u64),
@@ -59,9 +62,10 @@ impl Chunk {
         &self.slots[..self.len]
     }
 
-    /// Takes all but its source.
-    pub(super) fn hand_in(&mut self) -> Self {
-        std::mem::replace(self, Self { source: self.source, ..Self::default() })
+    /// Takes all but its source. The records to come are those of `stream`.
+    pub(super) fn hand_in(&mut self, stream: u64) -> Self {
+        let source = Source { stream, ..self.source };
+        std::mem::replace(self, Self { source, ..Self::default() })
     }
 }
 

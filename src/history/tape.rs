@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use super::intern::{Interned, Interner};
-use super::ring::{Chunk, Origin, Site, Source};
+use super::ring::{Chunk, Origin, Record, Site, Source};
 use super::{Context, Control, History};
 use crate::snapshot::Action;
 
@@ -22,6 +22,8 @@ pub(crate) struct Tape {
     /// How many of the lane's allocations it has recorded or written off.
     allocations: u64,
     pub(super) chunk: Chunk,
+    /// The stream that its lane has now.
+    stream: u64,
     /// That of its newest event. A snapshot sorts by time, so this never goes back, whatever the clock does.
     time: u64,
     interner: Interner,
@@ -39,6 +41,7 @@ impl Tape {
             is_on: false,
             allocations: 0,
             chunk,
+            stream: 0,
             time,
             interner,
             history,
@@ -73,8 +76,21 @@ impl Tape {
 
     /// Turns it on, paused. What the lane has done so far counts as before the history began.
     pub(crate) fn start(&mut self, source: Source, serial: u64, allocations: u64) {
-        self.chunk.source = source;
+        (self.chunk.source, self.stream) = (source, source.stream);
         (self.is_on, self.known_until, self.allocations) = (true, serial, allocations);
+    }
+
+    /// Notes that the lane has passed to another stream.
+    pub(crate) fn move_to(&mut self, stream: u64) {
+        self.stream = stream;
+        let Chunk { source, slots, len, .. } = &mut self.chunk;
+        if *len == 0 {
+            source.stream = stream;
+        } else if let Some(record) = slots.get_mut(*len) {
+            *record =
+                Record { time: self.time, is_move: true, address: stream, ..Record::default() };
+            *len += 1;
+        }
     }
 
     /// Notes that it has been told of every block up to `serial` that is still there.
@@ -97,7 +113,7 @@ impl Tape {
     /// Hands its chunk to the ring, and keeps no memory.
     pub(crate) fn seal(&mut self) {
         let mut ring = self.history.ring.lock();
-        ring.seal(self.chunk.hand_in());
+        ring.seal(self.chunk.hand_in(self.stream));
         ring.trim();
         self.interner = Interner::default();
     }
@@ -176,13 +192,13 @@ impl Tape {
             return false;
         }
         let mut ring = self.history.ring.lock();
-        ring.seal(self.chunk.hand_in());
+        ring.seal(self.chunk.hand_in(self.stream));
         let Some(mut slots) = ring.lend() else {
             ring.lose(events, Some(time));
             return false;
         };
         drop(ring);
-        slots.iter_mut().for_each(|record| record.origin.stack = None);
+        slots.iter_mut().for_each(|record| (record.origin.stack, record.is_move) = (None, false));
         self.chunk.slots = slots;
         true
     }

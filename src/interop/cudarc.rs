@@ -12,6 +12,14 @@ impl ForeignStream for Arc<CudaStream> {
     fn is_event_tracked(&self) -> bool {
         self.context().is_managing_stream_synchronization()
     }
+
+    fn is_only_handle(&self) -> bool {
+        Arc::strong_count(self) == 1 && Arc::weak_count(self) == 0
+    }
+
+    fn identity(&self) -> usize {
+        Arc::as_ptr(self).addr()
+    }
 }
 
 impl Stream {

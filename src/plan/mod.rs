@@ -10,6 +10,7 @@ mod occupancy;
 mod pack;
 #[cfg(test)]
 mod tests;
+mod unplanned;
 
 use std::ops::Range;
 
@@ -18,6 +19,7 @@ use smallvec::SmallVec;
 
 use occupancy::Occupancy;
 use pack::{Start, pack};
+pub(crate) use unplanned::ShadowArena;
 
 /// The moments at which some bytes may still be in use, so that the block made then cannot have them.
 pub(crate) type Life = SmallVec<[Range<usize>; 1]>;
@@ -30,6 +32,8 @@ pub(crate) struct Item {
     pub life: Life,
     /// It is never freed.
     pub is_output: bool,
+    /// Where it would lie with no plan.
+    pub unplanned_offset: u64,
 }
 
 /// The offsets that a graph is to be fitted into.
@@ -60,11 +64,20 @@ pub(crate) fn plan(items: &[Item], space: &Space) -> Option<Vec<u64>> {
     }
     let tidy =
         with_outputs(empty.clone(), items, space).and_then(|start| pack(items, &start, u64::MAX));
-    // Tidiness is only for the sake of graphs that may never come, and so is not worth over a hundredth.
-    let limit = tidy.as_ref().map_or(u64::MAX, |tidy| tidy.height - tidy.height / 100);
+    // Tidiness is only for the sake of graphs that may never come, and so is not worth over a hundredth,
+    // or worth being larger than with no plan.
+    let limit = match &tidy {
+        Some(tidy) if tidy.height > unplanned_height(items) => tidy.height,
+        Some(tidy) => tidy.height - tidy.height / 100,
+        None => u64::MAX,
+    };
     let may_differ = space.shared.is_empty() && items.iter().any(|item| item.is_output);
     let loose = may_differ.then(|| pack(items, &empty, limit)).flatten();
     loose.or(tidy)?.offsets.into_iter().collect()
+}
+
+fn unplanned_height(items: &[Item]) -> u64 {
+    items.iter().map(|item| item.unplanned_offset + item.len).max().unwrap_or(0)
 }
 
 /// Places the outputs. The first to be made lies outermost, which leaves the rest in one piece for longest.

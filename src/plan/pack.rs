@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use super::{Item, Occupancy};
+use super::{Item, Occupancy, unplanned_height};
 
 /// A packing within this fraction of the least possible is not worth improving.
 const CLOSE: u64 = 1024;
@@ -37,14 +37,24 @@ pub(super) fn pack(items: &[Item], start: &Start, limit: u64) -> Option<Packing>
     let placed = offsets.iter().zip(items).filter_map(|(offset, item)| Some((*offset)? + item.len));
     let floor = placed.filter(|_| spare == 0).max().unwrap_or(0);
     let (mut best, mut work) = (None::<Packing>, 0);
+    let span = |item: &Item| item.life.iter().map(Range::len).sum::<usize>() as u128;
+    let sorted = |key: &dyn Fn(&Item) -> (u128, u128)| {
+        let mut order: Vec<_> =
+            (0..items.len()).filter(|&moment| offsets[moment].is_none()).collect();
+        order.sort_by_cached_key(|&moment| Reverse(key(&items[moment])));
+        order
+    };
+    // Keeps the packing in `order` if it is the best so far, and returns the steps that it took.
+    let try_order = |order, best: &mut Option<Packing>| {
+        let (mut occupancy, mut packing) =
+            (occupancy.clone(), Packing { order, offsets: offsets.clone(), height: floor });
+        let limit = best.as_ref().map_or(limit, |best| best.height);
+        if packing.fill(items, &mut occupancy, windows, limit).is_some() {
+            *best = Some(packing);
+        }
+        occupancy.work + items.len() as u64 * 16
+    };
     for attempt in 0.. {
-        let span = |item: &Item| item.life.iter().map(Range::len).sum::<usize>() as u128;
-        let sorted = |key: &dyn Fn(&Item) -> (u128, u128)| {
-            let mut order: Vec<_> =
-                (0..items.len()).filter(|&moment| offsets[moment].is_none()).collect();
-            order.sort_by_cached_key(|&moment| Reverse(key(&items[moment])));
-            order
-        };
         let order = match (attempt, &best) {
             (0, _) => sorted(&|item| (item.len.into(), span(item))),
             (1, _) => sorted(&|item| (u128::from(item.len) * span(item), 0)),
@@ -52,18 +62,15 @@ pub(super) fn pack(items: &[Item], start: &Start, limit: u64) -> Option<Packing>
             (_, Some(best)) => best.reordered(items, least, attempt - 2),
             (_, None) => break,
         };
-
-        let (mut occupancy, mut packing) =
-            (occupancy.clone(), Packing { order, offsets: offsets.clone(), height: floor });
-        let limit = best.as_ref().map_or(limit, |best| best.height);
-        if packing.fill(items, &mut occupancy, windows, limit).is_some() {
-            best = Some(packing);
-        }
-        work += occupancy.work + items.len() as u64 * 16;
+        work += try_order(order, &mut best);
         let is_close = |best: &Packing| best.height <= least + least / CLOSE;
         if best.as_ref().is_some_and(is_close) || work >= PATIENCE * items.len() as u64 {
             break;
         }
+    }
+    // Taken from the bottom up, no block lands higher than it would with no plan.
+    if best.as_ref().map_or(limit, |best| best.height) > unplanned_height(items) {
+        try_order(sorted(&|item| ((u64::MAX - item.unplanned_offset).into(), 0)), &mut best);
     }
     best
 }

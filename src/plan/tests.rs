@@ -32,6 +32,7 @@ fn items() -> impl Strategy<Value = Vec<Item>> {
                     .chain([own])
                     .collect(),
                 is_output,
+                unplanned_offset: 40 * moment as u64,
             }
         };
         items.into_iter().enumerate().map(item).collect()
@@ -67,7 +68,8 @@ proptest! {
 
 #[test]
 fn what_does_not_fit_has_no_plan() {
-    let items = [Item { len: 10, life: Life::from_elem(0..1, 1), is_output: false }];
+    let items =
+        [Item { len: 10, life: Life::from_elem(0..1, 1), is_output: false, unplanned_offset: 0 }];
     assert_eq!(plan(&items, &Space { len: 10, ..Space::default() }), Some(vec![0]));
     assert_eq!(plan(&items, &Space { len: 9, ..Space::default() }), None);
 }

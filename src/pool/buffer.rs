@@ -322,15 +322,31 @@ fn use_undisturbed(
     pools.sort_unstable_by_key(|(lock, _)| Arc::as_ptr(lock));
     pools.dedup_by_key(|(_, lane)| *lane);
 
-    let _no_new_sleep = shared.as_ref().map(|shared| shared.sleep_barrier().enter());
-    let _no_new_run: SmallVec<[_; 2]> =
-        pools.iter().map(|(lock, _)| lock.read_among_others()).collect();
-    if !pools.is_empty() && stream.runs()? {
-        for lane in pools.iter().filter_map(|(_, lane)| lane.lock_pool()) {
-            lane.pool().order().follow_last_run(stream)?;
+    let is_eager_output = !pools.is_empty() && stream.runs()?;
+    let (_undisturbed, newly_read) = stream.device().despite_captures(|| {
+        let no_new_sleep = shared.as_ref().map(|shared| shared.sleep_barrier().enter());
+        let no_new_run: SmallVec<[_; 2]> =
+            pools.iter().map(|(lock, _)| lock.read_among_others()).collect();
+        let mut newly_read = SmallVec::<[_; 2]>::new();
+        for lane in
+            pools.iter().filter(|_| is_eager_output).filter_map(|(_, lane)| lane.lock_pool())
+        {
+            let order = lane.pool().order();
+            order.follow_last_run(stream)?;
+            if stream.key().is_per_thread() && !order.has_reader(stream.key()) {
+                newly_read.push(lane.this());
+            }
+        }
+        Ok(((no_new_run, no_new_sleep), newly_read))
+    })?;
+    let result = body();
+    // Only this thread can fence its per-thread stream, whatever other threads capture.
+    for lane in newly_read {
+        if let (Ok(end), Some(mut lane)) = (stream.fence(), lane.lock_pool()) {
+            lane.pool_mut().order_mut().end_reading(stream.key(), end);
         }
     }
-    body()
+    result
 }
 
 /// Counts a new handle as an owner of the block at `slot`. If the block is guarded, this also notes where

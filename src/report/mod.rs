@@ -58,7 +58,7 @@ impl fmt::Display for Quoted<'_> {
 }
 
 /// The file of `site` within our own `src/`, if it is there.
-fn own_source<'a>(site: &'a Location<'_>) -> Option<&'a str> {
+pub(crate) fn own_source<'a>(site: &'a Location<'_>) -> Option<&'a str> {
     site.file().strip_prefix(file!().strip_suffix("report/mod.rs")?)
 }
 

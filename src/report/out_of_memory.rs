@@ -21,6 +21,8 @@ pub struct OutOfMemory {
     pub capacity: u64,
     /// What the driver has left, if it would say.
     pub device_free: Option<u64>,
+    /// The limit on the process's addresses, as `ulimit -v` sets it, if that leaves too few for the request.
+    pub address_limit: Option<u64>,
     /// In blocks that have an owner.
     pub live: u64,
     /// In blocks that were freed, but that a stream or a graph's pin still holds.
@@ -31,8 +33,7 @@ pub struct OutOfMemory {
     pub cached: u64,
     /// The part of those four that is asleep, and so takes no device memory.
     pub sleeping: u64,
-    /// A capture that graphpool did not begin kept it from waiting for some stream, so memory that
-    /// may be idle could not be released.
+    /// A capture kept it from waiting for some stream, so memory that may be idle could not be released.
     pub hidden_by_capture: bool,
     /// The largest run of free bytes in any pool, if there is one.
     pub largest_hole: Option<Hole>,
@@ -117,6 +118,13 @@ impl fmt::Display for OutOfMemory {
         if self.holders.iter().any(|holder| gateway(holder.site).is_some()) {
             f.write_str(
                 "\nhelp: to see who holds those, record a history with stacks and save a snapshot",
+            )?;
+        }
+        if let Some(limit) = self.address_limit {
+            let limit = Bytes(limit);
+            write!(
+                f,
+                "\nhelp: the process may have only {limit} of address space, and device memory counts; raise `ulimit -v`"
             )?;
         }
         if self.hidden_by_capture {

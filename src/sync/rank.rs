@@ -68,6 +68,8 @@ ranks! {
     History,
     /// Held while a graph that has no pool is launched.
     GraphLaunch,
+    /// Held while a stream that may have lost its handles is in use.
+    StreamLife,
     /// The captures that graphpool has begun on a device.
     CaptureOrigins,
     /// The streams through which a GPU's captures are read.

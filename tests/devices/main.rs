@@ -51,6 +51,7 @@ mod leaks;
 mod lifetimes;
 mod limits;
 mod loans;
+mod many_streams;
 mod model;
 mod no_compiler;
 mod outputs;
@@ -115,6 +116,7 @@ const ON_BOTH: &[&[Test]] = &[
     lifetimes::TESTS,
     limits::TESTS,
     loans::TESTS,
+    many_streams::TESTS,
     model::TESTS,
     outputs::TESTS,
     partial_edges::TESTS,

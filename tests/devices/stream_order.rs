@@ -66,14 +66,6 @@ suite! {
         assert_holds(&copy, &rig.stream, 1);
     }
 
-    fn streams_that_take_turns_stop_trading_memory(rig: &Rig) {
-        let streams = [rig.new_stream(), rig.new_stream()];
-        for stream in streams.iter().cycle().take(6) {
-            drop(rig.alloc.allocate(8 * MIB, stream).unwrap());
-        }
-        assert_eq!(rig.reserved(), 16 * MIB);
-    }
-
     fn short_lived_streams_do_not_pile_up_memory(rig: &Rig) {
         for _ in 0..200 {
             let stream = rig.new_stream();

@@ -56,6 +56,7 @@ impl Rig {
     }
 
     /// A copy of `source` on the main stream. Only the audit can tell that it is read.
+    #[allow(unsafe_code)]
     pub fn copy_unrecorded(&self, source: &Buffer) -> Result<Buffer> {
         let copy = self.alloc.allocate(BYTES, &self.main)?;
         // SAFETY: these are the kernel's parameters, and both blocks are live.

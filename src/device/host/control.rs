@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Range, RangeBounds};
 
 use super::Host;
-use crate::device::Stream;
+use crate::device::{Stream, StreamKey};
 use crate::{Error, Result};
 
 /// How to build a host device.
@@ -68,7 +68,8 @@ impl<'a> HostControl<'a> {
         if !stream.device().host_control().is_some_and(|control| std::ptr::eq(control.0, self.0)) {
             return Err(Error::ForeignDevice);
         }
-        Ok(self.0.call("wait_for_start")?.captures.join_at_start(stream.key(), other.key())?)
+        let [stream, other] = [stream, other].map(|stream| StreamKey::of(stream.raw()));
+        Ok(self.0.call("wait_for_start")?.captures.join_at_start(stream, other)?)
     }
 
     /// How much memory is mapped or in segments.

@@ -212,7 +212,7 @@ impl Node {
         call: &Call<'_>,
         pool: &Pool,
         work: &mut Work,
-        results: impl FnOnce(&Self, &mut LockedPool, u64) -> Vec<Buffer>,
+        mut results: impl FnMut(&Self, &mut LockedPool, u64) -> Vec<Buffer>,
     ) -> Result<Vec<Buffer>> {
         let staged = self.copies.aim(call, pool, &self.graph)?;
         let launched = self

@@ -16,7 +16,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use ahash::AHashMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::device::{Contents, Operation, Residence, Word};
 use crate::pool::engine::PoolHandle;
@@ -196,7 +196,7 @@ impl Auditor<'_> {
         if words.is_empty() {
             return;
         }
-        for (&word, targets) in words.iter().zip(targets(lane.memory(), &words)) {
+        for (&word, targets) in words.iter().zip(targets(lane.memory_mut(), &words)) {
             let is_sure = word.certain && targets.len() == 1 && !self.lenient;
             let mut is_alive = false;
             for slot in targets {
@@ -298,13 +298,17 @@ fn distinct_words(contents: &Contents) -> Vec<Word> {
 
 /// For each of the ascending `words`, the block that has the bytes that it points at. If no block has
 /// them to itself, all the transient outputs that are there.
-fn targets(memory: &Memory, words: &[Word]) -> Vec<SmallVec<[Slot; 1]>> {
+fn targets(memory: &mut Memory, words: &[Word]) -> Vec<SmallVec<[Slot; 1]>> {
     let mut all = vec![SmallVec::<[Slot; 1]>::new(); words.len()];
-    for (slot, block) in memory.reachable() {
+    for (word, targets) in words.iter().zip(&mut all) {
+        targets.extend(memory.occupying_at(word.value).filter(|&slot| memory[slot].is_reachable()));
+    }
+    if !memory.has_transient_blocks() || all.iter().all(|targets| !targets.is_empty()) {
+        return all;
+    }
+    for (slot, block) in memory.reachable().filter(|(_, block)| block.is_transient()) {
         for targets in &mut all[within(words, &block.span())] {
-            if !block.is_transient() {
-                *targets = smallvec![slot];
-            } else if targets.iter().all(|&other| memory[other].is_transient()) {
+            if targets.iter().all(|&other| memory[other].is_transient()) {
                 targets.push(slot);
             }
         }

@@ -173,9 +173,13 @@ fn back(
     };
     let missing = total(&missing_from(&pool.lock()));
     for goal in [Goal::Spare(missing), Goal::All] {
-        core.reclaim(growth, goal, Some(pool.lane()))?;
+        let lanes = if goal == Goal::All { core.lanes() } else { core.lanes_to_search(missing) };
+        core.reclaim(growth, &lanes, goal, Some(pool.lane()))?;
         let mut lane = pool.lock();
-        let region = lane.first_region(LARGE, region_len)?;
+        let region = match lane.first_region(LARGE, region_len) {
+            Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => continue,
+            result => result?,
+        };
         let missing = missing_from(&lane);
         if !core.has_room_for(total(&missing)) || region.end - region.start < region_len {
             continue;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::audit::Auditor;
 use super::replay::{Links, Replayer};
 use super::{Baseline, Claim, LockedPool, leak_check, planning};
-use crate::device::{CaptureId, Patience, RawGraph, Stream, Watch};
+use crate::device::{CaptureId, CaptureUnderWay, Patience, RawGraph, Stream, Watch};
 use crate::history::Stack;
 use crate::pool::buffer::Buffer;
 use crate::pool::engine::{PoolHandle, finish_frees, retire_graphs};
@@ -61,6 +61,7 @@ pub(crate) struct Recorder {
     writer: Arc<Writer>,
     lease: Arc<Lease>,
     pool: Arc<PoolHandle>,
+    _under_way: Option<CaptureUnderWay>,
 }
 
 /// What a recording that has passed its checks leaves behind.
@@ -97,21 +98,26 @@ impl Recorder {
             _ => shared.checks().min(Checks::Audit),
         };
         let stack = if options.stacks { Stack::take() } else { Stack::default() };
+        let is_capture = !matches!(kind, Kind::WarmUp | Kind::Scope);
+        let under_way = is_capture.then(|| shared.device().announce_capture());
         shared.device().sweep();
         retire_graphs(pool.lane(), Patience::None)?;
         // This is the last chance to fence a stream before a capture hides it.
         finish_frees(pool.lane(), Patience::Brief)?;
 
-        // A warm-up is a run, so it takes its turn among the pool's replays.
-        let mut run_lock = (kind == Kind::WarmUp).then(|| pool.run_lock().write());
-        let mut lane = pool.lock();
-        lane.refuse_recording()?;
-        lane.refuse_asleep()?;
+        let (_run, mut lane) = shared.device().despite_captures(|| {
+            // A warm-up is a run, so it takes its turn among the pool's replays.
+            let run = (kind == Kind::WarmUp).then(|| pool.run_lock().write());
+            let mut lane = pool.lock();
+            lane.refuse_recording()?;
+            lane.refuse_asleep()?;
+            lane.pool().refuse_mixing(kind)?;
+            if let Some(stream) = origin.filter(|_| run.is_some()) {
+                lane.pool_mut().order_mut().begin_run(stream)?;
+            }
+            Ok((run, lane))
+        })?;
         let PoolParts { memory, pool: private, .. } = lane.parts();
-        private.refuse_mixing(kind)?;
-        if let (Some(last_end), Some(stream)) = (&mut run_lock, origin) {
-            private.order_mut().begin_run(stream, last_end)?;
-        }
         let (recording, lease) =
             private.open(memory, Opening { kind, origin, name, stack, is_rehearsal });
         if options.is_compared {
@@ -124,6 +130,7 @@ impl Recorder {
             writer: recording.writer().clone(),
             lease: Arc::new(lease),
             pool: pool.clone(),
+            _under_way: under_way,
         })
     }
 

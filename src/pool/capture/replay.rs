@@ -108,6 +108,16 @@ impl Replayer {
         &self,
         stream: &Stream,
         copies: &Copies,
+        mut then: impl FnMut(&mut LockedPool, u64) -> T,
+    ) -> Result<T> {
+        stream.device().despite_captures(|| self.try_replay(stream, copies, &mut then))
+    }
+
+    #[inline]
+    fn try_replay<T>(
+        &self,
+        stream: &Stream,
+        copies: &Copies,
         then: impl FnOnce(&mut LockedPool, u64) -> T,
     ) -> Result<T> {
         let shared = self.pool.shared();
@@ -127,26 +137,25 @@ impl Replayer {
         let locks = &self.foreign.locks;
         let split = locks.partition_point(|lock| Arc::as_ptr(lock) < Arc::as_ptr(own_lock));
         let _earlier: Vec<_> = locks[..split].iter().map(|lock| lock.read_among_others()).collect();
-        let mut last_end = own_lock.write();
+        let _own = own_lock.write();
         let _later: Vec<_> = locks[split..].iter().map(|lock| lock.read_among_others()).collect();
 
         let lost_contents = shared.routes().lost_contents();
         let is_unchecked = lost_contents != self.lost_contents.load(Relaxed);
         let to_be_written = if is_unchecked { self.refuse_missing_contents()? } else { Vec::new() };
         self.use_foreign_inputs(stream)?;
-        self.begin_run(stream, &mut last_end)?;
+        self.begin_run(stream)?;
         let launched = (stream.copy(&copies.before))
             .and_then(|()| self.raw.launch_pooled(stream))
             .and_then(|()| stream.copy(&copies.after));
-        if stream.key().is_per_thread() {
-            *last_end = stream.fence().ok();
-        }
+        let end = if stream.key().is_per_thread() { stream.fence().ok() } else { None };
         if is_unchecked && launched.is_ok() {
             mark_written(to_be_written);
             self.lost_contents.store(lost_contents, Relaxed);
         }
 
         let mut lane = self.pool.lock();
+        lane.pool_mut().order_mut().end_run(end);
         let overwrites = lane.pool_mut().overwrites_mut();
         launched.inspect_err(|_| overwrites.replay_failed(&self.writer))?;
         let run = overwrites.replayed(&self.writer);
@@ -197,7 +206,7 @@ impl Replayer {
 
     /// Checks the inputs in the graph's own pool, and makes `stream` wait for its turn.
     #[inline]
-    fn begin_run(&self, stream: &Stream, last_end: &mut Option<Fence>) -> Result<()> {
+    fn begin_run(&self, stream: &Stream) -> Result<()> {
         let mut lane = self.pool.lock();
         if lane.pool().is_warming_up() {
             lane.refuse_recording()?;
@@ -206,7 +215,7 @@ impl Replayer {
             lane.refuse_missing(id, Some(input))?;
             lane.pool_mut().check_written(input, Some(self.name()))?;
         }
-        lane.pool_mut().order_mut().begin_run(stream, last_end)
+        lane.pool_mut().order_mut().begin_run(stream)
     }
 
     /// Leaves the checking of these inputs to the caller.
@@ -306,6 +315,8 @@ fn mark_written(blocks: Vec<BlockRef>) {
 pub(crate) fn order_after_last_run(pool: &PoolHandle, stream: &Stream) -> Result<()> {
     pool.shared().device().check_stream(stream)?;
     stream.refuse_capture("replay a graph")?;
-    let mut last_end = pool.run_lock().write();
-    pool.lock().pool_mut().order_mut().begin_run(stream, &mut last_end)
+    stream.device().despite_captures(|| {
+        let _run = pool.run_lock().write();
+        pool.lock().pool_mut().order_mut().begin_run(stream)
+    })
 }

@@ -131,13 +131,19 @@ impl Core {
     }
 
     pub(super) fn take_or_grow(&self, routed: &RoutedRequest<'_>) -> Result<Taken, Stop> {
-        if let Some(lane) = self.existing_lane(routed) {
-            if let Some(taken) = take(lane, routed)? {
-                return Ok(taken);
-            }
-            finish_frees(lane, Patience::None)?;
-            if let Some(taken) = take(lane, routed)? {
-                return Ok(taken);
+        let recent = self.existing_lane(routed);
+        if let Some(lane) = recent
+            && let Some(taken) = take_after_frees(lane, routed)?
+        {
+            return Ok(taken);
+        }
+        if let Destination::Stream = routed.destination {
+            let lanes = self.default_lanes(Some(routed.stream));
+            for lane in lanes.into_iter().filter(|&lane| Some(lane) != recent) {
+                if let Some(taken) = take_after_frees(lane, routed)? {
+                    directory::remember_lane_for(self.shared.id(), routed.stream.key(), lane);
+                    return Ok(taken);
+                }
             }
         }
         self.device().sweep();
@@ -153,13 +159,25 @@ impl Core {
             Destination::Stream => {
                 let key = routed.stream.key();
                 let recent = directory::recent_lane_for(self.shared.id(), key);
-                let still_open = recent.filter(|lane| lane.lock().is_some());
-                let lane = still_open.or_else(|| self.default_lane(Some(routed.stream)))?;
+                let is_still_home =
+                    |lane: &LaneRef| lane.lock().is_some_and(|lane| lane.is_home(routed.stream));
+                let lane = recent
+                    .filter(is_still_home)
+                    .or_else(|| self.default_lane(Some(routed.stream)))?;
                 directory::remember_lane_for(self.shared.id(), key, lane);
                 Some(lane)
             }
         }
     }
+}
+
+/// Like [`take`], but also tries the bytes of the pending blocks that have finished waiting.
+fn take_after_frees(lane: LaneRef, routed: &RoutedRequest<'_>) -> Result<Option<Taken>, Stop> {
+    if let Some(taken) = take(lane, routed)? {
+        return Ok(Some(taken));
+    }
+    finish_frees(lane, Patience::None)?;
+    Ok(take(lane, routed)?)
 }
 
 /// Takes a block from the cache of `lane`, unless that lane has gone or has no span that fits.

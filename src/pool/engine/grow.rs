@@ -3,9 +3,12 @@
 use super::allocate::{Failure, Stop, take};
 use super::out_of_memory::explain;
 use super::{Core, Goal, GrowthGuard, finish_frees, trim_orphans};
-use crate::device::{DeviceErrorKind, PAGE, Patience};
-use crate::pool::lane::{Destination, LaneRef, RoutedRequest, Taken};
-use crate::pool::memory::{Fences, LARGE, Pace, SMALL};
+use crate::device::{AddressLimit, DeviceErrorKind, PAGE, Patience};
+use crate::pool::lane::{Destination, LaneRef, RoutedRequest, Taken, directory};
+use crate::pool::memory::{LARGE, Pace};
+
+/// How many streams and how many pools the smallest growth looks at, for memory that it can have instead.
+const MIN_SAMPLE: usize = 16;
 
 impl Core {
     /// Tries ever costlier ways to find memory.
@@ -18,30 +21,62 @@ impl Core {
             // This takes the growth locks of other allocators, so ours is not held.
             trim_orphans(self.device());
         }
-        let growth = self.lock_growth();
-        let lane = self.open_lane_for(&growth, routed)?;
-        if could_fit && let Some(taken) = self.release_all_and_retry(&growth, lane, routed)? {
-            return Ok(taken);
+        let mut no_captures = None;
+        loop {
+            let captures = self.device().watch_for_captures();
+            let growth = self.lock_growth();
+            let lane = self.open_lane_for(&growth, routed)?;
+            if could_fit && let Some(taken) = self.release_all_and_retry(&growth, lane, routed)? {
+                return Ok(taken);
+            }
+            let may_fit_later = captures.has_seen_one()
+                && self.stats().allocated_bytes + routed.request.bytes <= self.shared.ceiling();
+            if no_captures.is_some() || !may_fit_later {
+                let report = Box::new(explain(self, &growth, lane, routed.request, routed.stack));
+                return Err(Stop::Failed(Failure::OutOfMemory { report, lane }));
+            }
+            // A capture may be hiding or keeping some memory, and may need the growth lock before it can end.
+            drop(growth);
+            no_captures = Some(self.device().between_captures());
         }
-        let report = Box::new(explain(self, &growth, lane, routed.request, routed.stack));
-        Err(Stop::Failed(Failure::OutOfMemory { report, lane }))
     }
 
-    /// Uses what has just been freed, or else grows, with what other lanes can spare released first.
+    /// Uses what has just been freed, or another stream's cache. Failing that it grows, with what other lanes
+    /// can spare released first.
     fn grow_without_waiting(
         &self,
         routed: &RoutedRequest<'_>,
         could_fit: bool,
     ) -> Result<Option<Taken>, Stop> {
         let growth = self.lock_growth();
+        let own = self.lane_to_grow(routed)?;
+        if let Some(lane) = own {
+            finish_frees(lane, Patience::Brief)?;
+            if let Some(taken) = take(lane, routed)? {
+                return Ok(Some(taken));
+            }
+        }
+        if !could_fit {
+            return Ok(None);
+        }
+        let others = self.lanes_to_search(routed.request.bytes);
+        if let Destination::Stream = routed.destination {
+            self.take_over_one_of(&growth, &others, own, routed)?;
+        }
         let lane = self.open_lane_for(&growth, routed)?;
-        finish_frees(lane, Patience::Brief)?;
-        let taken = take(lane, routed)?;
-        if taken.is_some() || !could_fit {
-            return Ok(taken);
+        self.lanes.write().note_recent(lane);
+        if Some(lane) != own
+            && let Some(taken) = take(lane, routed)?
+        {
+            return Ok(Some(taken));
+        }
+        if self.is_crowded()
+            && let Some(taken) = self.borrow_instead_of_growing(&growth, routed)?
+        {
+            return Ok(Some(taken));
         }
         let missing = lane.lock().map_or(0, |lane| lane.memory().growth_for(routed.request).bytes);
-        self.reclaim(&growth, Goal::Spare(missing), Some(lane))?;
+        self.reclaim(&growth, &others, Goal::Spare(missing), Some(lane))?;
         self.grow_until_taken(&growth, lane, routed)
     }
 
@@ -55,11 +90,27 @@ impl Core {
             lane.memory().counters().update(|stats| stats.retries += 1);
             lane.give_way();
         }
-        self.reclaim(growth, Goal::All, Some(lane))?;
+        self.reclaim(growth, &self.lanes(), Goal::All, Some(lane))?;
         match self.grow_until_taken(growth, lane, routed)? {
             Some(taken) => Ok(Some(taken)),
-            None => self.borrow(growth, routed),
+            None => self.borrow_anywhere(growth, routed),
         }
+    }
+
+    /// The lanes in which to look for memory before growing by `bytes`. A larger growth costs more, and so can
+    /// pay for a longer search.
+    pub(crate) fn lanes_to_search(&self, bytes: u64) -> Vec<LaneRef> {
+        self.lanes.write().sample(MIN_SAMPLE + (bytes / PAGE) as usize)
+    }
+
+    /// The lane that would grow for `routed`, if it is open. The caller must hold the growth lock.
+    fn lane_to_grow(&self, routed: &RoutedRequest<'_>) -> Result<Option<LaneRef>, Stop> {
+        if let Destination::Recording(target) = routed.destination {
+            return Ok(Some(target.lane));
+        }
+        // A sleep that began after the request was routed would not know of a new lane.
+        self.refuse_default_asleep()?;
+        Ok(self.default_lane(routed.home()))
     }
 
     fn open_lane_for(
@@ -67,14 +118,13 @@ impl Core {
         growth: &GrowthGuard<'_>,
         routed: &RoutedRequest<'_>,
     ) -> Result<LaneRef, Stop> {
-        let home = match routed.destination {
-            Destination::Recording(target) => return Ok(target.lane),
-            Destination::Persistent(_) => None,
-            Destination::Stream => Some(routed.stream),
-        };
-        // A sleep that began after the request was routed would not know of a new lane.
-        self.refuse_default_asleep()?;
-        Ok(self.open_default_lane(growth, home))
+        let lane = self
+            .lane_to_grow(routed)?
+            .unwrap_or_else(|| self.open_default_lane(growth, routed.home()));
+        if let Some(home) = routed.home() {
+            directory::remember_lane_for(self.shared.id(), home.key(), lane);
+        }
+        Ok(lane)
     }
 
     /// `None` if the limit or the device has no room.
@@ -110,57 +160,13 @@ impl Core {
     }
 
     /// How many addresses to reserve at a time. A process has room for only a thousand or so ranges as
-    /// large as a GPU, so they shrink as lanes multiply.
+    /// large as a GPU, so they shrink as lanes multiply. Under a limit on its addresses, each range leaves
+    /// most of the room for others.
     pub(crate) fn region_len(&self, arena: usize) -> u64 {
         let share = if arena == LARGE { 1 } else { 64 };
         let crowding = 1 + self.lane_count() as u64 / 32;
-        (self.device().capacity().min(1 << 40) / share / crowding).next_multiple_of(PAGE)
-    }
-
-    /// The last resort: a hole in a chunk that could not be released, in another stream's lane or in the
-    /// arena for the other sizes.
-    fn borrow(
-        &self,
-        _: &GrowthGuard<'_>,
-        routed: &RoutedRequest<'_>,
-    ) -> Result<Option<Taken>, Stop> {
-        if matches!(routed.destination, Destination::Recording(_)) {
-            return Ok(None);
-        }
-        for lender in self.lanes() {
-            for arena in [SMALL, LARGE] {
-                if let Some(taken) = self.borrow_from(lender, arena, routed)? {
-                    return Ok(Some(taken));
-                }
-            }
-        }
-        Ok(None)
-    }
-
-    fn borrow_from(
-        &self,
-        lender: LaneRef,
-        arena: usize,
-        routed: &RoutedRequest<'_>,
-    ) -> Result<Option<Taken>, Stop> {
-        let len = routed.request.len();
-        let Some(mut lane) = lender.lock().filter(|lane| !lane.is_private()) else {
-            return Ok(None);
-        };
-        let Some(free) = lane.memory().find_free(arena, len) else { return Ok(None) };
-        let span = free.span.start..free.span.start + len;
-        let slot = lane.memory_mut().set_aside(free, span);
-        let mut users = lane.last_users();
-        drop(lane);
-
-        users.extend(self.unrecorded_users(false));
-        let is_idle = Fences::idle(&users, Patience::Endless);
-        let Some(mut lane) = lender.lock() else { return Ok(None) };
-        if is_idle != Ok(true) {
-            lane.memory_mut().put_back(slot);
-            return Ok(is_idle.map(|_| None)?);
-        }
-        lane.memory_mut().commit(slot, routed.request);
-        Ok(Some(lane.allocated(slot, routed)))
+        let most =
+            AddressLimit::now().map_or(u64::MAX, |addresses| addresses.room / 8).min(1 << 40);
+        (self.device().capacity().min(most) / share / crowding).next_multiple_of(PAGE).max(PAGE)
     }
 }

@@ -11,9 +11,10 @@ use crate::Result;
 use crate::device::{DeviceResult, Patience, Stage, Stream};
 use crate::pool::guards::{GuardLog, GuardedBlock};
 use crate::pool::lane::{
-    BlockRef, Destination, Lane, LaneRef, PoolParts, RoutedRequest, Shared, Taken, unpin,
+    BlockRef, Destination, Lane, LaneGuard, LaneRef, PoolParts, RoutedRequest, Shared, Taken, unpin,
 };
-use crate::pool::memory::{Fences, Slot, Streams};
+use crate::pool::memory::{Fences, FreeSpanUsers, Slot, Streams};
+use crate::sync::Moment;
 
 /// Allocates a block, and queues the writing of its guard bytes and its poison.
 pub(super) fn allocate_guarded(core: &Core, routed: &RoutedRequest<'_>) -> Result<Taken, Stop> {
@@ -73,11 +74,13 @@ fn arm(shared: &Shared, block: BlockRef, routed: &RoutedRequest<'_>) -> Result<(
 fn check_freed_on_home(shared: &Shared, lane: LaneRef, home: &Stream) -> DeviceResult<()> {
     let _no_new_sleep = shared.sleep_barrier().enter();
     // A sleep that has begun may have waited for `home` already.
-    if lane.lock().is_some_and(|lane| lane.memory().is_asleep()) {
-        return Ok(());
-    }
-    release_if_checked(lane, |slots| {
-        queue_checks(shared.guard_log(), lane, slots, home, Stage::Freed).map(|()| true)
+    let locked = lane.lock().filter(|lane| lane.is_home(home) && !lane.memory().is_asleep());
+    release_if_checked(locked, |slots, _| {
+        let queued = queue_checks(shared.guard_log(), lane, slots, home, Stage::Freed);
+        if let Some(mut lane) = lane.lock() {
+            lane.note_work_on_freed_blocks();
+        }
+        queued.map(|()| true)
     })
 }
 
@@ -90,28 +93,29 @@ pub(super) fn check_freed(this: LaneRef, patience: Patience) -> DeviceResult<()>
     };
     let Some(lane) = this.lock().filter(|lane| has_work(lane)) else { return Ok(()) };
     let shared = Arc::clone(lane.shared());
-    let home = lane.last_users();
     drop(lane);
     shared.guard_log().settle()?;
-    release_if_checked(this, |slots| {
-        check_when_idle(&shared, this, slots, &home, patience, Stage::Freed)
+    release_if_checked(this.lock(), |slots, home| {
+        check_when_idle(&shared, this, slots, home, patience, Stage::Freed)
     })
 }
 
-/// Gives `check` the lane's blocks that await a check, and releases them if it says that it has run.
+/// Gives `check` the lane's blocks that await a check, with their users, and releases them if it says that
+/// it has run.
 fn release_if_checked(
-    this: LaneRef,
-    check: impl FnOnce(&[Slot]) -> DeviceResult<bool>,
+    lane: Option<LaneGuard>,
+    check: impl FnOnce(&[Slot], &FreeSpanUsers) -> DeviceResult<bool>,
 ) -> DeviceResult<()> {
-    let Some(mut lane) = this.lock() else { return Ok(()) };
+    let Some(mut lane) = lane.filter(|lane| !lane.guards().unchecked().is_empty()) else {
+        return Ok(());
+    };
+    let (this, users) = (lane.this(), lane.free_span_users());
     let (guards, memory) = lane.guards_mut();
     let slots = guards.begin_checks(memory);
     drop(lane);
-    if slots.is_empty() {
-        return Ok(());
-    }
-    let checked = check(&slots);
+    let checked = check(&slots, &users);
     let Some(mut lane) = this.lock() else { return checked.map(drop) };
+    lane.guards_mut().0.end_checks();
     for slot in slots {
         if checked == Ok(true) {
             lane.release(slot);
@@ -128,11 +132,11 @@ fn check_when_idle(
     shared: &Shared,
     lane: LaneRef,
     slots: &[Slot],
-    users: &Streams,
+    users: &FreeSpanUsers,
     patience: Patience,
     stage: Stage,
 ) -> DeviceResult<bool> {
-    if !Fences::idle(users, patience)? {
+    if !users.are_idle(patience)? {
         return Ok(false);
     }
     let _no_unmapping = shared.sleep_barrier().enter();
@@ -180,6 +184,7 @@ pub(crate) fn verify(core: &Core) -> Result<()> {
         let Some((slots, users)) = lane.lock().map(|mut lane| pin_armed(&mut lane)) else {
             continue;
         };
+        let users = FreeSpanUsers::new(users, Moment::LATEST);
         let checked =
             check_when_idle(shared, lane, &slots, &users, Patience::Endless, Stage::Alive);
         for slot in slots {

@@ -112,5 +112,6 @@ impl Drop for PoolHandle {
             lane.pool_mut().close();
         }
         self.core().close_lane_if(self.lane, |_| true);
+        self.core().lanes.write().note_recent(self.lane);
     }
 }

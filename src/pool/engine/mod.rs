@@ -5,21 +5,24 @@
 //! [sleep](mod@sleep).
 
 mod allocate;
+mod borrow;
 mod grow;
 mod guard_checks;
 mod handles;
+mod lanes;
 mod out_of_memory;
 mod persistent;
 mod reclaim;
 mod registry;
 mod sleep;
+mod take_over;
 
 use std::sync::Arc;
 
-use ahash::AHashMap;
 pub(crate) use allocate::Failure;
 pub(crate) use guard_checks::verify;
 pub(crate) use handles::{AllocatorHandle, PoolHandle};
+use lanes::{FewLanes, LaneList, Tenant};
 pub(crate) use persistent::with_persistent;
 pub(crate) use reclaim::{Goal, finish_frees, retire_graphs};
 pub(crate) use registry::{disown, trim_orphans};
@@ -29,7 +32,7 @@ use super::memory::{Counters, Extent, LaneCounters, Memory, Stats, Validity, ens
 use super::options::{Backing, Checks};
 use super::private::PrivatePool;
 use crate::Result;
-use crate::device::{Device, Stream, StreamKey};
+use crate::device::{BoundStream, Device, Stream};
 use crate::environment::{self, BadVariable};
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Mutex, MutexGuard, RwLock, rank};
@@ -45,10 +48,11 @@ pub(crate) struct Core {
     /// What was wrong with `GRAPHPOOL_CHECKS`. The allocator's constructors cannot fail, so each
     /// allocation and recording does instead.
     bad_setting: Option<BadVariable>,
-    lanes: RwLock<rank::LaneList, Lanes>,
+    lanes: RwLock<rank::LaneList, LaneList>,
     all_counters: Arc<Counters>,
     default_counters: Arc<Counters>,
-    /// Held to grow or shrink any lane, to open or close a lane of the default pool, to change what the
+    /// Held to grow or shrink any lane, to open, close or pass on a lane of the default pool,
+    /// to change what the
     /// history does, and to take a snapshot.
     growth: Mutex<rank::Growth, ()>,
     /// Held throughout a sleep or a wake.
@@ -57,14 +61,6 @@ pub(crate) struct Core {
     is_default_asleep: AtomicBool,
     /// See [`raw::expect_unrecorded_uses`](crate::raw::expect_unrecorded_uses).
     expects_unrecorded_uses: AtomicBool,
-}
-
-#[derive(Default)]
-struct Lanes {
-    /// Oldest first.
-    all: Vec<LaneRef>,
-    /// The default pool's, by home stream.
-    default: AHashMap<Option<StreamKey>, LaneRef>,
 }
 
 impl Core {
@@ -169,7 +165,7 @@ impl Core {
 impl Core {
     /// Oldest first.
     pub(crate) fn lanes(&self) -> Vec<LaneRef> {
-        self.lanes.read().all.clone()
+        self.lanes.read().all()
     }
 
     /// Locks each lane in turn. Drop each guard before taking the next.
@@ -178,11 +174,16 @@ impl Core {
     }
 
     fn lane_count(&self) -> usize {
-        self.lanes.read().all.len()
+        self.lanes.read().len()
     }
 
     fn default_lane(&self, home: Option<&Stream>) -> Option<LaneRef> {
-        self.lanes.read().default.get(&home.map(Stream::key)).copied()
+        self.default_lanes(home).first().copied()
+    }
+
+    /// The lane that `home` grows comes first.
+    fn default_lanes(&self, home: Option<&Stream>) -> FewLanes {
+        self.lanes.read().of_home(home.map(Stream::key))
     }
 
     /// The default pool's lane for `home`, which is opened if there is none.
@@ -192,8 +193,7 @@ impl Core {
         }
         let memory = self.new_memory(self.backing, self.default_counters.clone());
         let lane = Lane::open_default(&self.shared, memory, home);
-        self.add_lane(lane);
-        self.lanes.write().default.insert(home.map(Stream::key), lane);
+        self.add_lane(lane, Tenant::Stream(home.map(Stream::key)));
         lane
     }
 
@@ -205,7 +205,7 @@ impl Core {
     ) -> LaneRef {
         let memory = self.new_memory(backing.unwrap_or(self.backing), counters);
         let lane = Lane::open_private(&self.shared, memory, pool);
-        self.add_lane(lane);
+        self.add_lane(lane, Tenant::Pool);
         lane
     }
 
@@ -214,8 +214,8 @@ impl Core {
         Memory::new(backing, LaneCounters::open(pool_counters, self.all_counters.clone()))
     }
 
-    fn add_lane(&self, lane: LaneRef) {
-        self.lanes.write().all.push(lane);
+    fn add_lane(&self, lane: LaneRef, tenant: Tenant) {
+        self.lanes.write().add(lane, tenant);
         // A change of settings that missed this lane in the list has been made by now.
         if let Some(mut lane) = lane.lock() {
             lane.follow_settings();
@@ -224,10 +224,15 @@ impl Core {
 
     /// Closes `lane` if it has no memory or graph left, and `may_close` agrees.
     fn close_lane_if(&self, lane: LaneRef, may_close: impl FnOnce(&Lane) -> bool) {
-        if Lane::close_if(lane, may_close) {
-            let mut lanes = self.lanes.write();
-            lanes.all.retain(|&other| other != lane);
-            lanes.default.retain(|_, &mut other| other != lane);
+        let mut tenant = Tenant::Pool;
+        let is_closed = Lane::close_if(lane, |lane| {
+            if !lane.is_private() {
+                tenant = Tenant::Stream(lane.home().map(BoundStream::key));
+            }
+            may_close(lane)
+        });
+        if is_closed {
+            self.lanes.write().remove(lane, tenant);
         }
     }
 }

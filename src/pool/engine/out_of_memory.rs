@@ -5,6 +5,7 @@ use std::panic::Location;
 use ahash::AHashMap;
 
 use super::{Core, GrowthGuard};
+use crate::device::{AddressLimit, PAGE};
 use crate::pool::lane::{Lane, LaneRef};
 use crate::pool::memory::{Memory, Request};
 use crate::report::{Holder, Hole, OutOfMemory};
@@ -38,12 +39,15 @@ pub(super) fn explain(
     }
     let stats = core.stats();
     let in_use = stats.allocated_bytes + stats.pending_bytes + survey.graph_held;
+    // Aligning a range of addresses can take a page more.
+    let is_too_tight = |addresses: &AddressLimit| addresses.room < request.len() + 2 * PAGE;
     OutOfMemory {
         request: request.bytes,
         pool,
         limit: core.shared().limit(),
         capacity: core.device().capacity(),
         device_free,
+        address_limit: AddressLimit::now().filter(is_too_tight).map(|addresses| addresses.limit),
         live: stats.allocated_bytes,
         pending: stats.pending_bytes,
         graph_held: survey.graph_held,
@@ -74,8 +78,7 @@ impl Survey {
         let memory = lane.memory();
         self.holes.extend(largest_hole(memory));
         self.graph_held += memory.held_free_bytes(&lane.must_stay_mapped());
-        self.hidden_by_capture |=
-            lane.last_users().iter().any(|stream| matches!(stream.fence(), Ok(None)));
+        self.hidden_by_capture |= lane.free_span_users().are_hidden();
         for (_, block) in memory.live() {
             let holder =
                 self.holders.entry((block.site, lane.name().to_owned())).or_insert_with_key(

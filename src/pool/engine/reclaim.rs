@@ -3,7 +3,7 @@
 use super::{Core, GrowthGuard, guard_checks};
 use crate::device::{DeviceResult, Patience};
 use crate::pool::lane::{Lane, LaneRef, directory, unpin};
-use crate::pool::memory::{Chunk, Fences, Streams, Waitlist};
+use crate::pool::memory::{Chunk, Streams, Waitlist};
 use crate::pool::options::Backing;
 use crate::pool::private::{GraphMemory, PrivatePool};
 use crate::sync::atomic::Ordering;
@@ -34,7 +34,7 @@ impl Core {
     pub(crate) fn trim(&self) -> DeviceResult<u64> {
         let growth = self.lock_growth();
         let before = self.reserved();
-        self.reclaim(&growth, Goal::All, None)?;
+        self.reclaim(&growth, &self.lanes(), Goal::All, None)?;
         Ok(before - self.reserved())
     }
 
@@ -53,20 +53,20 @@ impl Core {
         closed.map(|lane| self.trim_lane(&self.lock_growth(), lane)).sum()
     }
 
-    /// Releases memory from every lane until `goal` is met, and closes the lanes that this empties. The
+    /// Releases memory from `lanes` until `goal` is met, and closes the lanes that this empties. The
     /// `growing` lane stays open, and gives up memory only for [`Goal::All`].
     pub(crate) fn reclaim(
         &self,
         growth: &GrowthGuard<'_>,
+        lanes: &[LaneRef],
         mut goal: Goal,
         growing: Option<LaneRef>,
     ) -> DeviceResult<()> {
-        let lanes = self.lanes();
         // Graphs go first, because their pins hold blocks in the other lanes.
-        for &lane in &lanes {
+        for &lane in lanes {
             retire_graphs(lane, goal.patience())?;
         }
-        for &lane in &lanes {
+        for &lane in lanes {
             finish_frees(lane, goal.patience())?;
             let is_growing = Some(lane) == growing;
             if goal == Goal::All || !is_growing {
@@ -76,7 +76,7 @@ impl Core {
                 }
             }
             if !is_growing {
-                let closes_any = goal == Goal::All || lanes.len() > MANY_LANES;
+                let closes_any = goal == Goal::All || self.lane_count() > MANY_LANES;
                 self.close_lane_if(lane, |lane| closes_any || lane.is_abandoned());
             }
         }
@@ -87,11 +87,14 @@ impl Core {
     fn release_idle(&self, _: &GrowthGuard<'_>, this: LaneRef, goal: Goal) -> DeviceResult<u64> {
         let Some(mut lane) = this.lock() else { return Ok(0) };
         let mut withdrawn = match goal {
-            Goal::All => lane.withdraw_idle(u64::MAX),
+            Goal::All => {
+                lane.forget_finished_streams();
+                lane.withdraw_idle(u64::MAX)
+            }
             Goal::Spare(wanted) if lane.spares_memory() => lane.withdraw_idle(wanted),
             Goal::Spare(_) => Vec::new(),
         };
-        let mut users = lane.last_users();
+        let mut users = lane.free_span_users();
         let backing = lane.memory().backing();
         let takes_scopes = lane.private().is_some_and(PrivatePool::takes_scopes);
         drop(lane);
@@ -101,8 +104,8 @@ impl Core {
             if withdrawn.is_empty() {
                 return Ok(());
             }
-            users.extend(self.unrecorded_users(takes_scopes));
-            if Fences::idle(&users, goal.patience())? {
+            users.add(self.unrecorded_users(takes_scopes));
+            if users.are_idle(goal.patience())? {
                 for withdrawn in &withdrawn {
                     self.release_chunk(backing, &withdrawn.chunk)?;
                     gone += 1;
@@ -148,7 +151,10 @@ impl Core {
         if !takes_scopes && !self.expects_unrecorded_uses.load(Ordering::Relaxed) {
             return Streams::new();
         }
-        let homes = self.locked_lanes().filter_map(|lane| lane.home().cloned());
+        let homes = self
+            .locked_lanes()
+            .filter(|lane| !lane.is_private())
+            .flat_map(|lane| lane.last_users());
         homes.chain([self.device().legacy_stream().bind()]).collect()
     }
 }

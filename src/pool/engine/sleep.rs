@@ -134,7 +134,7 @@ impl Core {
             drop(growth);
             trim_orphans(self.device());
             growth = self.lock_growth();
-            self.reclaim(&growth, Goal::All, None)?;
+            self.reclaim(&growth, &self.lanes(), Goal::All, None)?;
             if !self.map(&growth, &lanes)? {
                 // Holding on to a part would only deny it to whoever has to make room.
                 self.unmap(&growth, &lanes)?;

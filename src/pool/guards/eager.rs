@@ -33,12 +33,22 @@ impl LaneGuards {
         &self.unchecked
     }
 
-    /// Hands over the blocks that await a check. The caller must release each, or have it wait again.
+    /// Hands over the blocks that await a check. If there are any, the caller must release each or have it
+    /// wait again, and [`end_checks`](Self::end_checks).
     pub(crate) fn begin_checks(&mut self, memory: &mut Memory) -> Vec<Slot> {
+        self.checkers += usize::from(!self.unchecked.is_empty());
         for &slot in &self.unchecked {
             memory.set_wait(slot, Wait::RunningCheck);
         }
         std::mem::take(&mut self.unchecked)
+    }
+
+    pub(crate) fn end_checks(&mut self) {
+        self.checkers -= 1;
+    }
+
+    pub(crate) fn is_checking(&self) -> bool {
+        self.checkers > 0
     }
 }
 

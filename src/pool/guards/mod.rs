@@ -29,6 +29,8 @@ pub(crate) struct LaneGuards {
     /// The default pool's freed blocks whose guard bytes are yet to be checked. Only the lane's home
     /// stream may still be using them.
     unchecked: Vec<Slot>,
+    /// How many threads have taken blocks from that list, and are checking them.
+    checkers: usize,
     /// Present while a private pool has a recording open at the full level.
     capture: Option<CaptureGuards>,
 }

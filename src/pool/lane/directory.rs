@@ -33,7 +33,7 @@ per_thread! {
 /// check it under the lane's lock. The table has no destructor, so it works while the thread exits.
 struct Recent<K>([Cell<Option<(K, LaneRef)>>; 16]);
 
-impl<K: Copy> Recent<K> {
+impl<K: Copy + PartialEq> Recent<K> {
     const fn new() -> Self {
         Self([const { Cell::new(None) }; 16])
     }
@@ -49,9 +49,11 @@ impl<K: Copy> Recent<K> {
         None
     }
 
-    /// Puts an entry first, and moves the others down.
+    /// Puts an entry first, and moves the others down as far as the one that it replaces.
     fn remember(&self, key: K, lane: LaneRef) {
-        self.0.iter().try_fold((key, lane), |newer, cell| cell.replace(Some(newer)));
+        self.0.iter().try_fold((key, lane), |newer, cell| {
+            cell.replace(Some(newer)).filter(|&(older, _)| older != key)
+        });
     }
 }
 
@@ -133,7 +135,5 @@ pub(crate) fn recent_lane_for(allocator: u64, stream: StreamKey) -> Option<LaneR
 }
 
 pub(crate) fn remember_lane_for(allocator: u64, stream: StreamKey, lane: LaneRef) {
-    if recent_lane_for(allocator, stream) != Some(lane) {
-        BY_STREAM.with(|recent| recent.remember((allocator, stream), lane));
-    }
+    BY_STREAM.with(|recent| recent.remember((allocator, stream), lane));
 }

@@ -10,10 +10,11 @@ use std::panic::Location;
 
 use super::free::free_slowly;
 use super::{BlockRef, Flags, Lane, LaneGuard, LaneRef, Shared, Taken, directory};
-use crate::device::{Device, Stream};
+use crate::device::{Device, Stream, StreamKey};
 use crate::heap::MAX_LEN;
 use crate::history::{Addresses, Context, unwind};
 use crate::pool::memory::{Request, Slot};
+use crate::sync::Moment;
 
 /// `None` if there is anything special about the request, or no cached span fits it.
 #[inline(always)]
@@ -31,8 +32,9 @@ pub(crate) fn take_cached<const RAW: bool>(
     {
         return None;
     }
-    let lane = directory::recent_lane_for(shared.id(), stream.key())?;
-    let (address, slot) = take_locked::<RAW>(lane, bytes)?;
+    let key = stream.key();
+    let lane = directory::recent_lane_for(shared.id(), key)?;
+    let (address, slot) = take_locked::<RAW>(lane, key, bytes)?;
     Some((BlockRef { lane, slot }, address.get()))
 }
 
@@ -40,9 +42,13 @@ pub(crate) fn take_cached<const RAW: bool>(
 /// the result back.
 #[inline(never)]
 #[track_caller]
-fn take_locked<const RAW: bool>(lane: LaneRef, bytes: usize) -> Option<(NonZeroU64, Slot)> {
+fn take_locked<const RAW: bool>(
+    lane: LaneRef,
+    home: StreamKey,
+    bytes: usize,
+) -> Option<(NonZeroU64, Slot)> {
     let request = Request { raw: RAW, ..Request::new(bytes) };
-    let mut lane = lane.lock()?;
+    let mut lane = lane.lock().filter(|lane| lane.has_home(home))?;
     let (slot, address) = if lane.flags.for_allocation() == Flags::default() {
         lane.memory.take(request)?
     } else {
@@ -85,7 +91,7 @@ pub(crate) fn disown(lane: LaneGuard, slot: Slot) -> Option<Device> {
 #[inline(always)]
 fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Option<Device> {
     let is_plain_lane = lane.flags.for_free() == Flags::default() && !lane.shared.routes().any();
-    let Lane { memory, history, .. } = &mut *lane;
+    let Lane { memory, history, tenancies, last_free, .. } = &mut *lane;
     if stack.is_none() && history.tape().knows(memory[slot].serial) {
         return disown_with_history(lane, slot);
     }
@@ -93,12 +99,13 @@ fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Opti
     if block.owners > 0 {
         return None;
     }
-    if !is_plain_lane || !block.extras.is_empty() {
+    if !is_plain_lane || !block.extras.is_empty() || tenancies.is_inherited(block.serial) {
         return free_slowly(lane, slot, stack.unwrap_or_default());
     }
     if let Some(stack) = stack {
         history.freed_at_once(memory, slot, stack);
     }
+    *last_free = Moment::now();
     memory.free_at_once(slot);
     None
 }

@@ -3,7 +3,7 @@
 //! It waits in turn for its pins, for the streams that have used it, and for its guard check.
 
 use super::{BlockRef, Flags, Lane, LaneGuard};
-use crate::device::Device;
+use crate::device::{BoundStream, Device};
 use crate::pool::memory::Slot;
 
 /// Frees a block that has just lost its last owner. See [`disown`](super::disown) for the result.
@@ -34,6 +34,9 @@ impl Lane {
     #[inline]
     fn after_pins(&mut self, slot: Slot) {
         self.unreachable(slot);
+        if let Some(home) = self.home().map(BoundStream::key) {
+            self.memory.remove_user(slot, home);
+        }
         if self.memory[slot].is_transient() {
             self.vacating(slot);
             self.memory.forget_transient(slot);

@@ -31,6 +31,10 @@ impl LaneHistory {
         self.pauses += change;
     }
 
+    pub(super) fn is_held_paused(&self) -> bool {
+        self.pauses > 0
+    }
+
     /// Starts, pauses, resumes or stops the tape, as `control` says.
     pub(super) fn follow(&mut self, mut control: Control, source: Source, memory: &Memory) {
         control.paused |= self.pauses > 0;

@@ -14,6 +14,7 @@ use crate::history::{Context, Stack};
 use crate::pool::guards::wait_for_poison;
 use crate::pool::memory::{BlockId, KeptStack, Missing, Moved, Request, SavedBytes, Slot};
 use crate::pool::private::{Provenance, RecordingEnded};
+use crate::sync::Moment;
 use crate::{Error, Result};
 
 /// A request, once its pool has been chosen.
@@ -25,6 +26,13 @@ pub(crate) struct RoutedRequest<'a> {
     pub stack: &'a [usize],
     /// A check wants the block to keep its own copy of the stack.
     pub keeps_stack: bool,
+}
+
+impl RoutedRequest<'_> {
+    /// The stream whose lane the request is for, if it is for a stream's lane.
+    pub(crate) fn home(&self) -> Option<&Stream> {
+        matches!(self.destination, Destination::Stream).then_some(self.stream)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -72,9 +80,13 @@ impl BlockUse {
 }
 
 impl Lane {
-    /// Makes a block for a request that the fast path could not serve. `None` if no free span will do.
+    /// Makes a block for a request that the fast path could not serve. `None` if no free span will do,
+    /// or the lane has passed to another stream.
     pub(crate) fn take(&mut self, routed: &RoutedRequest<'_>) -> Result<Option<Taken>, Refusal> {
         self.refuse_asleep().map_err(Refusal::Asleep)?;
+        if matches!(routed.destination, Destination::Stream) && !self.is_home(routed.stream) {
+            return Ok(None);
+        }
         let slot = match (routed.destination, self.as_pool()) {
             (Destination::Recording(target), Some(PoolParts { pool, memory, .. })) => pool
                 .take(memory, routed.request, routed.stream, target.graph)
@@ -105,7 +117,7 @@ impl Lane {
         } else if is_captured {
             self.note_use(slot, routed.stream);
             // Once the capture is over, the stream may use the block for real without telling us.
-            self.memory.add_user(slot, routed.stream.bind());
+            self.memory.note_user(slot, routed.stream);
         } else if !self.is_home(routed.stream) {
             self.note_use(slot, routed.stream);
         }
@@ -131,7 +143,9 @@ impl Lane {
         if self.is_private() {
             return self.use_output(slot, stream, usage, None);
         }
-        if let Some(poisoned) = self.guards.poisoned(slot).filter(|_| !self.is_home(stream)) {
+        if let Some(poisoned) =
+            self.guards.poisoned(slot).filter(|_| !self.is_own_stream(slot, stream))
+        {
             wait_for_poison(stream, poisoned)?;
         }
         self.note_announced_use(slot, stream, Some(usage));
@@ -158,6 +172,14 @@ impl Lane {
     /// for, and makes it pending unless it is transient.
     #[inline]
     pub(super) fn freed(&mut self, slot: Slot, stack: &[usize]) {
+        self.last_free = Moment::now();
+        let serial = self.memory[slot].serial;
+        if self.tenancies.is_inherited(serial) {
+            self.tenancies.freed(self.memory[slot].len());
+            if let Some(stream) = self.tenancies.stream_of(serial) {
+                self.memory.add_user(slot, stream.clone());
+            }
+        }
         self.note_unannounced_uses(slot);
         if self.memory[slot].is_transient() {
             return;
@@ -196,6 +218,7 @@ impl Lane {
     #[inline]
     pub(super) fn vacating(&mut self, slot: Slot) {
         self.guards.forget(slot);
+        self.tenancies.vacating(self.memory[slot].serial);
         self.censuses.vacating(&self.memory, slot);
     }
 

@@ -9,10 +9,12 @@ mod fast_path;
 mod free;
 mod history;
 mod hooks;
+mod passing;
 mod reference;
 mod regions;
 mod routes;
 mod shared;
+mod tenancies;
 mod uses;
 
 use std::sync::Arc;
@@ -26,13 +28,15 @@ pub(crate) use reference::{BlockRef, LaneGuard, LaneRef, PoolLane, Taken};
 use regions::IdlePolicy;
 pub(crate) use routes::{Match, Pin, Reason, Route, Routes, Target};
 pub(crate) use shared::Shared;
+use tenancies::Tenancies;
 
 use super::guards::{GuardLog, LaneGuards};
-use super::memory::{Memory, Slot, Streams, Validity};
+use super::memory::{FreeSpanUsers, Memory, Slot, Streams, Validity};
 use super::options::{Backing, Checks};
 use super::private::{PrivatePool, Recording};
-use crate::device::{BoundStream, Stream};
+use crate::device::{BoundStream, Stream, StreamKey};
 use crate::history::{Source, Tape};
+use crate::sync::Moment;
 use crate::{Error, Result};
 
 pub(crate) struct Lane {
@@ -44,6 +48,9 @@ pub(crate) struct Lane {
     history: LaneHistory,
     censuses: Censuses,
     idle_policy: IdlePolicy,
+    tenancies: Tenancies,
+    /// When a block was last freed. No later work on the home stream touches the free spans.
+    last_free: Moment,
     shared: Arc<Shared>,
 }
 
@@ -146,6 +153,8 @@ impl Lane {
             history: LaneHistory::new(shared.history().clone()),
             censuses: Censuses::default(),
             idle_policy: IdlePolicy::Untested,
+            tenancies: Tenancies::default(),
+            last_free: Moment::now(),
             shared: shared.clone(),
         }
     }
@@ -227,8 +236,19 @@ impl Lane {
     }
 
     #[inline]
-    fn is_home(&self, stream: &Stream) -> bool {
-        self.home().is_some_and(|home| home.key() == stream.key())
+    pub(crate) fn is_home(&self, stream: &Stream) -> bool {
+        self.has_home(stream.key())
+    }
+
+    #[inline]
+    fn has_home(&self, stream: StreamKey) -> bool {
+        self.home().is_some_and(|home| home.key() == stream)
+    }
+
+    /// Whether the block at `slot` waits for `stream` in any case, so that a use there need not be noted.
+    #[inline]
+    fn is_own_stream(&self, slot: Slot, stream: &Stream) -> bool {
+        self.is_home(stream) && !self.tenancies.is_inherited(self.memory[slot].serial)
     }
 
     #[inline]
@@ -266,12 +286,26 @@ impl Lane {
         self.private().map_or(Ok(()), PrivatePool::refuse_recording)
     }
 
-    /// The streams whose work may touch the lane's free spans.
+    /// The streams whose work may touch the lane's bytes without being among the users of a block.
     pub(crate) fn last_users(&self) -> Streams {
         match &self.role {
-            Role::Stream { home } => home.iter().cloned().collect(),
+            Role::Stream { home } => home.iter().chain(self.tenancies.streams()).cloned().collect(),
             Role::Private(pool) => pool.order().users().cloned().collect(),
         }
+    }
+
+    pub(crate) fn free_span_users(&self) -> FreeSpanUsers {
+        match &self.role {
+            Role::Stream { home } => {
+                FreeSpanUsers::new(home.iter().cloned().collect(), self.last_free)
+            }
+            Role::Private(_) => FreeSpanUsers::new(self.last_users(), Moment::LATEST),
+        }
+    }
+
+    /// Notes that the home stream has just been given work on blocks that have been freed.
+    pub(crate) fn note_work_on_freed_blocks(&mut self) {
+        self.last_free = Moment::now();
     }
 
     /// Whether nothing can ever be allocated here again.
@@ -284,13 +318,8 @@ impl Lane {
 
     /// How the history and snapshots name this lane's stream and pool.
     pub(crate) fn source(&self) -> Source {
-        let stream = match self.home().map(BoundStream::local) {
-            // Another thread's per-thread stream has no handle here.
-            Some(None) => self.shared.device().per_thread_stream().handle(),
-            Some(Some(stream)) if !stream.is_legacy() => stream.handle(),
-            // PyTorch calls the legacy stream 0.
-            _ => 0,
-        };
+        // PyTorch calls the legacy stream 0.
+        let stream = self.home().filter(|home| !home.is_legacy()).map_or(0, BoundStream::handle);
         let number = self.this.number();
         let pool = self.private().map_or((0, 0), |pool| pool.id().unwrap_or((number, number)));
         Source { tape: number, stream, pool }

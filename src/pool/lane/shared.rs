@@ -7,7 +7,7 @@ use crate::device::{Device, DeviceResult};
 use crate::history::History;
 use crate::pool::guards::GuardLog;
 use crate::pool::options::Checks;
-use crate::sync::atomic::{AtomicU8, AtomicU64, AtomicUsize, Ordering};
+use crate::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use crate::sync::{ReadGuard, RwLock, rank};
 
 pub(crate) struct Shared {
@@ -22,6 +22,7 @@ pub(crate) struct Shared {
     history: Arc<History>,
     /// `u64::MAX` if there is none.
     limit: AtomicU64,
+    has_passed_a_lane: AtomicBool,
 }
 
 impl Shared {
@@ -37,6 +38,7 @@ impl Shared {
             guard_log: GuardLog::default(),
             history: Arc::default(),
             limit: AtomicU64::new(u64::MAX),
+            has_passed_a_lane: AtomicBool::new(false),
         }
     }
 
@@ -81,6 +83,18 @@ impl Shared {
     /// Whether new blocks are to be guarded. If so, this has made everything ready for that.
     pub(crate) fn wants_guards(&self) -> DeviceResult<bool> {
         Ok(self.checks() == Checks::Full && self.guard_log.prepare(&self.device)?)
+    }
+
+    /// Whether a block's lane may have a home other than the stream that allocated the block.
+    #[inline]
+    pub(crate) fn has_passed_a_lane(&self) -> bool {
+        self.has_passed_a_lane.load(Ordering::Acquire)
+    }
+
+    pub(super) fn note_passed_lane(&self) {
+        if !self.has_passed_a_lane() {
+            self.has_passed_a_lane.store(true, Ordering::Release);
+        }
     }
 
     pub(crate) fn limit(&self) -> Option<u64> {

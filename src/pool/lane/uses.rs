@@ -55,7 +55,7 @@ impl Lane {
         stream: &Stream,
         usage: Option<BlockUse>,
     ) {
-        if self.shared.routes().any() || !self.is_home(stream) {
+        if self.shared.routes().any() || !self.is_own_stream(slot, stream) {
             std::hint::cold_path();
             let kind = self.pin_if_captured(slot, stream, self.status_of(stream), usage);
             self.note_user(slot, stream, kind);
@@ -119,8 +119,8 @@ impl Lane {
             if kind.runs && !(kind.is_own && pool.is_warming_up()) {
                 pool.note_reader(memory, slot, stream);
             }
-        } else if kind.runs && !self.is_home(stream) {
-            self.memory.add_user(slot, stream.bind());
+        } else if kind.runs && !self.is_own_stream(slot, stream) {
+            self.memory.note_user(slot, stream);
         }
     }
 
@@ -133,8 +133,9 @@ impl Lane {
         let first_user = pool.and_then(|pool| pool.captured().stream(slot)).cloned();
 
         if self.shared.routes().any_but_scopes() {
-            let streams =
-                self.home().into_iter().chain(&first_user).chain(&self.memory[slot].users);
+            let home =
+                self.home().filter(|_| !self.tenancies.is_inherited(self.memory[slot].serial));
+            let streams = home.into_iter().chain(&first_user).chain(&self.memory[slot].users);
             for stream in streams.cloned().collect::<SmallVec<[_; 2]>>() {
                 self.pin_for_captures_of(slot, &stream);
             }
@@ -148,7 +149,7 @@ impl Lane {
 
     /// Has each other pool's capture that `stream` may be in pin a block that is being freed.
     fn pin_for_captures_of(&mut self, slot: Slot, stream: &BoundStream) {
-        let status = stream.local().map(Stream::status);
+        let status = stream.status();
         if status == Some(Ok(CaptureStatus::None)) {
             return;
         }

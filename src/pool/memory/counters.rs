@@ -3,13 +3,15 @@
 //! Each lane counts for itself, and a reader adds up the lanes. A peak is not a sum, so it is shared
 //! out as *allowances*: while every lane is within its own allowance, the total is within the peak.
 //! Only a lane that exceeds its allowance visits the shared [`Counters`], to take what other lanes are
-//! not using or else to raise the peak.
+//! not using or else to raise the peak. A lane that is found with none to spare is passed over until it next
+//! frees a block, so lanes that do nothing cost nothing.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::Stats;
 use crate::sync::atomic::Ordering::Relaxed;
-use crate::sync::atomic::{AtomicU64, AtomicUsize};
+use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use crate::sync::{Mutex, rank};
 
 /// One value for the requested bytes and one for the allocated bytes.
@@ -24,9 +26,18 @@ struct Meter {
     live: Pair<AtomicU64>,
     /// One for each [`Extent`], written under the lock of that extent's counters.
     allowances: [Pair<AtomicU64>; 2],
+    /// One for each [`Extent`]: whether the meter is among its [`Totals::lenders`].
+    is_lender: [AtomicBool; 2],
     pending: AtomicU64,
     allocations: AtomicU64,
     frees: AtomicU64,
+}
+
+/// By address.
+type Meters = BTreeMap<usize, Arc<Meter>>;
+
+fn key(meter: &Arc<Meter>) -> usize {
+    Arc::as_ptr(meter).addr()
 }
 
 #[inline]
@@ -56,7 +67,9 @@ pub(crate) struct Counters {
 /// ```
 #[derive(Default)]
 struct Totals {
-    meters: Vec<Arc<Meter>>,
+    meters: Meters,
+    /// The meters that may have allowance to spare.
+    lenders: Meters,
     peak: Pair<u64>,
     unassigned: Pair<u64>,
     /// The counts that change only on slow paths, and the counts of lanes that have gone.
@@ -71,7 +84,7 @@ impl Counters {
     pub(crate) fn stats(&self) -> Stats {
         let totals = self.totals.lock();
         let mut stats = totals.rest;
-        for meter in &totals.meters {
+        for meter in totals.meters.values() {
             stats.requested_bytes += meter.live[REQUESTED].load(Relaxed);
             stats.allocated_bytes += meter.live[ALLOCATED].load(Relaxed);
             stats.pending_bytes += meter.pending.load(Relaxed);
@@ -94,7 +107,7 @@ impl Counters {
         totals.peak = [0; 2];
         totals.unassigned = [0; 2];
         totals.rest.peak_reserved_bytes = totals.rest.reserved_bytes;
-        for meter in &totals.meters {
+        for meter in totals.meters.values() {
             for (kind, allowance) in self.allowance(meter).iter().enumerate() {
                 let live = meter.live[kind].load(Relaxed);
                 allowance.store(live, Relaxed);
@@ -113,28 +126,48 @@ impl Counters {
         // the peak rises instead, until it has room for both.
         let is_alone = self.raising.fetch_add(1, Relaxed) == 0;
         let totals = &mut *self.totals.lock();
+        let mut spent = Vec::new();
         for (kind, allowance) in self.allowance(meter).iter().enumerate() {
             let mut short = meter.live[kind].load(Relaxed).saturating_sub(allowance.load(Relaxed));
             add(allowance, short as i64);
             let unassigned = short.min(totals.unassigned[kind]);
             totals.unassigned[kind] -= unassigned;
             short -= unassigned;
-            let mut others = totals.meters.iter();
+            let mut others =
+                totals.lenders.values().filter(|other| !std::ptr::eq(&***other, meter));
             while short > 0
                 && is_alone
                 && let Some(other) = others.next()
             {
-                let theirs = &self.allowance(other)[kind];
-                let unused = theirs.load(Relaxed).saturating_sub(other.live[kind].load(Relaxed));
-                let taken = short.min(unused);
+                let unused = self.unused(other);
+                let taken = short.min(unused[kind]);
                 if taken > 0 {
-                    add(theirs, -(taken as i64));
+                    add(&self.allowance(other)[kind], -(taken as i64));
                     short -= taken;
+                } else if unused == [0; 2] {
+                    spent.push(key(other));
                 }
             }
             totals.peak[kind] += short;
+            for other in spent.drain(..).filter_map(|key| totals.lenders.remove(&key)) {
+                other.is_lender[self.extent as usize].store(false, Relaxed);
+            }
         }
         self.raising.fetch_sub(1, Relaxed);
+    }
+
+    fn unused(&self, meter: &Meter) -> Pair<u64> {
+        let allowance = self.allowance(meter);
+        [REQUESTED, ALLOCATED].map(|kind| {
+            allowance[kind].load(Relaxed).saturating_sub(meter.live[kind].load(Relaxed))
+        })
+    }
+
+    #[cold]
+    fn add_lender(&self, meter: &Arc<Meter>) {
+        let mut totals = self.totals.lock();
+        totals.lenders.insert(key(meter), meter.clone());
+        meter.is_lender[self.extent as usize].store(true, Relaxed);
     }
 }
 
@@ -157,7 +190,7 @@ impl LaneCounters {
     pub(crate) fn open(pool: Arc<Counters>, device: Arc<Counters>) -> Self {
         let lane = Self { meter: Arc::default(), shared: [pool, device] };
         for counters in &lane.shared {
-            counters.totals.lock().meters.push(lane.meter.clone());
+            counters.totals.lock().meters.insert(key(&lane.meter), lane.meter.clone());
         }
         lane
     }
@@ -224,6 +257,11 @@ impl LaneCounters {
         add(&self.meter.frees, tally.blocks as i64);
         add(&self.meter.live[REQUESTED], -(tally.requested as i64));
         add(&self.meter.live[ALLOCATED], -(tally.len as i64));
+        for (extent, is_lender) in self.meter.is_lender.iter().enumerate() {
+            if !is_lender.load(Relaxed) {
+                self.shared[extent].add_lender(&self.meter);
+            }
+        }
     }
 
     pub(super) fn add_pending(&mut self, change: i64) {
@@ -248,7 +286,8 @@ impl Drop for LaneCounters {
     fn drop(&mut self) {
         for counters in &self.shared {
             let totals = &mut *counters.totals.lock();
-            totals.meters.retain(|meter| !Arc::ptr_eq(meter, &self.meter));
+            totals.meters.remove(&key(&self.meter));
+            totals.lenders.remove(&key(&self.meter));
             totals.rest.allocations += self.meter.allocations.load(Relaxed);
             totals.rest.frees += self.meter.frees.load(Relaxed);
             for (kind, allowance) in counters.allowance(&self.meter).iter().enumerate() {

@@ -29,7 +29,7 @@ use block::Blocks;
 pub(crate) use block::{Block, BlockState, Extras, GUARD, Request, Wait};
 pub(crate) use counters::{Counters, Extent, LaneCounters};
 pub(crate) use pages::WithdrawnChunk;
-pub(crate) use pending::{Fences, Streams, Waitlist, add_bound_once, add_once};
+pub(crate) use pending::{Fences, FreeSpanUsers, Streams, Waitlist, add_bound_once, add_once};
 pub(crate) use slot::{BlockId, LARGE, SMALL, SideTable, Slot};
 pub(crate) use stacks::{BlockCopy, KeptStack, Symbols};
 pub use stats::Stats;
@@ -39,7 +39,7 @@ pub(crate) use validate::fixtures;
 pub(crate) use validate::{Validity, ensure};
 
 use super::options::Backing;
-use crate::device::BoundStream;
+use crate::device::{BoundStream, Stream, StreamKey};
 
 /// ```text
 /// the heaps' used spans = gaps + live blocks + pending blocks + spans that are set aside
@@ -56,6 +56,8 @@ pub(crate) struct Memory {
     counters: LaneCounters,
     /// The serial number of the newest block.
     serial: u64,
+    /// The sum of the lengths of all the blocks that have ever been made live.
+    turnover: u64,
     /// How many blocks are pending.
     pending: usize,
     /// How many blocks are transient.
@@ -81,6 +83,7 @@ impl Memory {
             sleep: SleepState::default(),
             counters,
             serial: 0,
+            turnover: 0,
             pending: 0,
             transient: 0,
             set_aside: 0,
@@ -95,6 +98,10 @@ impl Memory {
     /// Every block that is allocated from now on has a higher serial number than this.
     pub(crate) fn serial(&self) -> u64 {
         self.serial
+    }
+
+    pub(crate) fn turnover(&self) -> u64 {
+        self.turnover
     }
 
     /// How many blocks there are, in any state but vacant.
@@ -142,6 +149,19 @@ impl Memory {
                 }
             });
         }
+    }
+
+    /// The block that has the byte at `address` to itself. This costs little however many blocks there are.
+    pub(crate) fn occupying_at(&mut self, address: u64) -> Option<Slot> {
+        let mut arenas = self.arenas.iter_mut().enumerate();
+        let (index, arena) = arenas
+            .find(|(_, arena)| arena.chunks.touching(address..address + 1).next().is_some())?;
+        let slot = Slot::new(index, arena.heap.span_at(address)?);
+        self.blocks.get(slot)?.is_occupying().then_some(slot)
+    }
+
+    pub(crate) fn has_transient_blocks(&self) -> bool {
+        self.transient > 0
     }
 
     /// The slot of the newest block to have covered `address`. That block may have gone, and is then
@@ -202,6 +222,7 @@ impl Memory {
         if request.raw {
             self.addresses.insert(address, slot);
         }
+        self.turnover += request.len();
         self.counters.allocated(request.bytes, request.len());
         address
     }
@@ -252,6 +273,26 @@ impl Memory {
         let block = &mut self.blocks[slot];
         add_bound_once(&mut block.users, stream);
         block.extras.add(Extras::SHARED);
+    }
+
+    /// Like [`add_user`](Self::add_user), for a stream that is bound only if it is new to the block.
+    pub(crate) fn note_user(&mut self, slot: Slot, stream: &Stream) {
+        let block = &mut self.blocks[slot];
+        add_once(&mut block.users, stream);
+        block.extras.add(Extras::SHARED);
+    }
+
+    /// Has a block not wait for `stream` after all.
+    pub(crate) fn remove_user(&mut self, slot: Slot, stream: StreamKey) {
+        self.blocks[slot].users.retain(|user| user.key() != stream);
+    }
+
+    /// Takes the streams that are finished from the users of every block.
+    pub(crate) fn forget_users(&mut self, is_finished: impl Fn(&BoundStream) -> bool) {
+        for block in self.blocks.iter_mut().filter(|block| !block.users.is_empty()) {
+            block.users.retain(|user| !is_finished(user));
+            block.users.shrink_to_fit();
+        }
     }
 
     pub(crate) fn set_epoch(&mut self, slot: Slot, epoch: u64) {

@@ -35,6 +35,12 @@ impl Memory {
         self.arenas.iter().flat_map(|arena| arena.chunks.iter())
     }
 
+    /// The bytes of the chunks that no block occupies.
+    pub(crate) fn free_bytes(&self) -> u64 {
+        let backed: u64 = self.arenas.iter().map(|arena| arena.chunks.bytes()).sum();
+        backed - self.counters.live().len - self.counters.pending_bytes()
+    }
+
     /// The largest free span.
     pub(crate) fn largest_hole(&self) -> Option<Range<u64>> {
         let heaps = self.arenas.iter().map(|arena| &arena.heap);

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::device::{BoundStream, DeviceResult, Fence, Patience};
+use crate::sync::Moment;
 
 pub(crate) type Streams = SmallVec<[BoundStream; 1]>;
 
@@ -29,11 +30,12 @@ pub(crate) struct Fences(SmallVec<[Arc<Fence>; 1]>);
 impl Fences {
     /// The current end of all `streams`, or `None` while a capture hides one of them.
     fn of(streams: &[BoundStream]) -> DeviceResult<Option<Self>> {
-        streams
-            .iter()
-            .map(BoundStream::fence)
-            .collect::<DeviceResult<Option<_>>>()
-            .map(|all| all.map(Self))
+        Self::as_of(streams, Moment::LATEST)
+    }
+
+    fn as_of(streams: &[BoundStream], moment: Moment) -> DeviceResult<Option<Self>> {
+        let fences = streams.iter().map(|stream| stream.fence_as_of(moment));
+        Ok(fences.collect::<DeviceResult<Option<_>>>()?.map(Self))
     }
 
     /// Whether `streams` can be seen to finish the work that they have now.
@@ -43,6 +45,38 @@ impl Fences {
 
     pub(crate) fn passed(&self, patience: Patience) -> DeviceResult<bool> {
         self.0.iter().try_fold(true, |all, fence| Ok(all && fence.passed(patience)?))
+    }
+}
+
+/// The work that may still touch a lane's free spans.
+pub(crate) struct FreeSpanUsers {
+    streams: Streams,
+    /// None of that work was queued after this was read.
+    moment: Moment,
+}
+
+impl FreeSpanUsers {
+    pub(crate) fn new(streams: Streams, moment: Moment) -> Self {
+        Self { streams, moment }
+    }
+
+    /// Adds all the work of `streams`, whenever it was queued.
+    pub(crate) fn add(&mut self, streams: Streams) {
+        if !streams.is_empty() {
+            self.streams.extend(streams);
+            self.moment = Moment::LATEST;
+        }
+    }
+
+    /// Whether the work can be seen to finish.
+    pub(crate) fn are_idle(&self, patience: Patience) -> DeviceResult<bool> {
+        Fences::as_of(&self.streams, self.moment)?
+            .map_or(Ok(false), |fences| fences.passed(patience))
+    }
+
+    /// Whether a capture keeps us from waiting for the work.
+    pub(crate) fn are_hidden(&self) -> bool {
+        matches!(Fences::as_of(&self.streams, self.moment), Ok(None))
     }
 }
 
@@ -104,18 +138,24 @@ impl<T> Waitlist<T> {
     }
 }
 
-/// Adds `stream` to a short list, unless it is there.
+/// Adds `stream` to a list that is in order of key, unless it is there.
 pub(crate) fn add_once(streams: &mut Streams, stream: &crate::Stream) {
-    let key = stream.key();
-    if !streams.iter().any(|known| known.key() == key) {
-        streams.push(stream.bind());
+    if streams.binary_search_by_key(&stream.key(), BoundStream::key).is_err() {
+        add_bound_once(streams, stream.bind());
     }
 }
 
 /// Like [`add_once`], for a stream that is bound already.
+///
+/// A long-lived block may be used by one short-lived stream after another. So before a list grows, it
+/// forgets those that have finished.
 pub(crate) fn add_bound_once(streams: &mut Streams, stream: BoundStream) {
-    if !streams.contains(&stream) {
-        streams.push(stream);
+    if streams.spilled() && streams.len() == streams.capacity() {
+        streams.retain(|known| !known.is_finished(Patience::None));
+        streams.reserve(streams.len());
+    }
+    if let Err(index) = streams.binary_search_by_key(&stream.key(), BoundStream::key) {
+        streams.insert(index, stream);
     }
 }
 

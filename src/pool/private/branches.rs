@@ -11,7 +11,7 @@ use rangemap::{RangeMap, RangeSet};
 use smallvec::{SmallVec, smallvec};
 
 use super::vector_clock::{Clock, NodeClocks};
-use crate::device::{BoundStream, Stream, StreamKey};
+use crate::device::{Stream, StreamKey};
 use crate::heap::ALIGN;
 
 /// Indices of a capture's branches, in ascending order.
@@ -39,7 +39,7 @@ impl Release {
 
 pub(crate) struct Branches {
     /// The capture's own stream, then the others in the order in which they were first seen.
-    streams: Vec<BoundStream>,
+    streams: Vec<(StreamKey, Stream)>,
     indices: AHashMap<StreamKey, usize>,
     clocks: NodeClocks,
     /// In order of time. The first stands for every free that was made while there was one branch.
@@ -76,7 +76,7 @@ impl Branches {
         let next = self.streams.len();
         let branch = *self.indices.entry(stream.key()).or_insert(next);
         if branch == next {
-            self.streams.push(stream.bind());
+            self.streams.push((stream.key(), stream.clone()));
             if self.streams.len() == 2 {
                 self.releases[0] = self.release_now(smallvec![ORIGIN]);
             }
@@ -85,7 +85,7 @@ impl Branches {
     }
 
     pub(super) fn is_origin(&self, stream: &Stream) -> bool {
-        self.streams.first().is_some_and(|origin| origin.key() == stream.key())
+        self.streams.first().is_some_and(|&(origin, _)| origin == stream.key())
     }
 
     pub(crate) fn all(&self) -> BranchSet {
@@ -94,7 +94,8 @@ impl Branches {
 
     /// A handle for the stream of `branch`, unless that is another thread's per-thread stream.
     pub(crate) fn stream(&self, branch: usize) -> Option<&Stream> {
-        self.streams.get(branch)?.local()
+        let (key, stream) = self.streams.get(branch)?;
+        (stream.key() == *key).then_some(stream)
     }
 
     /// The nodes that `branch` has behind it, if those can be read.
@@ -102,7 +103,8 @@ impl Branches {
     /// They cannot for another thread's per-thread stream, or on a driver before CUDA 12.3. That costs
     /// some reuse, and no safety.
     pub(crate) fn read(&mut self, branch: usize) -> Option<Clock> {
-        self.clocks.behind(self.streams.get(branch)?.local()?).ok()
+        let stream = self.stream(branch)?.clone();
+        self.clocks.behind(&stream).ok()
     }
 
     /// Like [`read`](Self::read), but with one branch nothing needs ordering, so nothing is read.

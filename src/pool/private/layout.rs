@@ -10,6 +10,7 @@ use rangemap::RangeSet;
 use super::PlannedOffsets;
 use super::planned_offsets::PlannedSpan;
 use crate::pool::memory::{Memory, Slot};
+use crate::report::own_source;
 
 /// For each branch, its blocks in the order of their allocation.
 #[derive(Default)]
@@ -57,12 +58,12 @@ impl Layout {
         relocation
     }
 
-    /// The calls that have allocated blocks at `addresses`, latest first.
+    /// The user's calls that have allocated blocks at `addresses`, latest first.
     pub(crate) fn sites_at(&self, addresses: &[u64]) -> Vec<&'static Location<'static>> {
         let mut sites = Vec::new();
         for block in self.0.iter().flatten().rev() {
             let is_used = addresses.iter().any(|address| block.span.contains(address));
-            if is_used && !sites.contains(&block.site) {
+            if is_used && own_source(block.site).is_none() && !sites.contains(&block.site) {
                 sites.push(block.site);
             }
         }

@@ -340,7 +340,7 @@ impl PrivatePool {
         let is_checked = self.overwrites.is_checked(slot);
         let is_warming_up = self.is_warming_up();
         if !memory[slot].is_transient() && (is_warming_up || !is_checked) {
-            memory.add_user(slot, stream.bind());
+            memory.note_user(slot, stream);
         }
         if is_checked {
             self.order.add_reader(stream);

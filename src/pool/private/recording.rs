@@ -237,7 +237,9 @@ impl Recording {
         }
         match &mut self.placement {
             Placement::Heap => {}
-            Placement::Logged(log) => log.allocated(slot, request.len(), branch, asker.now),
+            Placement::Logged(log) => {
+                log.allocated(slot, memory[slot].address, request, branch, asker.now)
+            }
             Placement::Planned(plan) => plan.placed(branch, memory[slot].span()),
         }
         Some(slot)

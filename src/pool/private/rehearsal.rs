@@ -4,11 +4,12 @@ use ahash::AHashMap;
 use rangemap::RangeSet;
 
 use super::{Branches, Clock};
-use crate::plan::{Item, Life};
-use crate::pool::memory::{BlockId, Slot};
+use crate::device::PAGE;
+use crate::heap::NodeId;
+use crate::plan::{Item, Life, ShadowArena};
+use crate::pool::memory::{BlockId, LARGE, Request, SMALL, Slot};
 
 /// The notes of a rehearsal that is under way. Its *time* is the number of allocations so far.
-#[derive(Default)]
 pub(super) struct Log {
     /// One for each allocation, so an entry's index is the time of its allocation.
     entries: Vec<Entry>,
@@ -19,10 +20,23 @@ pub(super) struct Log {
     /// The rehearsal is a warm-up that has used a second stream. With no graph to read, it cannot know
     /// what is ordered after what.
     has_forked: bool,
+    /// Indexed by [`SMALL`] and [`LARGE`]. A rehearsal itself puts all its blocks among the large ones.
+    unplanned: Box<[ShadowArena; 2]>,
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        let (entries, occupying, freed_earlier) = Default::default();
+        let unplanned = Box::new([(); 2].map(|()| ShadowArena::new(PAGE)));
+        Self { entries, occupying, freed_earlier, has_forked: false, unplanned }
+    }
 }
 
 struct Entry {
     len: u64,
+    address: u64,
+    /// The shadow arena that has the block, its span there, and the offset of that.
+    unplanned: Option<(usize, NodeId, u64)>,
     branch: usize,
     /// The nodes that the branch had behind it at the allocation.
     now: Clock,
@@ -46,16 +60,32 @@ pub(crate) struct Lifetimes {
 }
 
 impl Log {
-    pub(super) fn allocated(&mut self, slot: Slot, len: u64, branch: usize, now: Clock) {
+    pub(super) fn allocated(
+        &mut self,
+        slot: Slot,
+        address: u64,
+        request: Request,
+        branch: usize,
+        now: Clock,
+    ) {
+        let (arena, len) = (Request { planned: false, ..request }.arena(), request.len());
+        let unplanned =
+            self.unplanned[arena].allocate(len).map(|(node, offset)| (arena, node, offset));
         self.occupying.insert(slot, self.entries.len());
-        self.entries.push(Entry { len, branch, now, end: None });
+        self.entries.push(Entry { len, address, unplanned, branch, now, end: None });
     }
 
     /// Notes that a block is giving its bytes back. With no `release`, nobody may reuse them.
     pub(super) fn released(&mut self, id: BlockId, release: Option<usize>) {
         let time = self.entries.len();
         match self.occupying.remove(&id.slot) {
-            Some(born) => self.entries[born].end = release.map(|release| (time, release)),
+            Some(born) => {
+                let entry = &mut self.entries[born];
+                entry.end = release.map(|release| (time, release));
+                if let (Some((arena, node, _)), Some(_)) = (entry.unplanned, release) {
+                    self.unplanned[arena].free(node);
+                }
+            }
             None => self.freed_earlier_block(id),
         }
     }
@@ -87,6 +117,14 @@ impl Log {
             is_output[born] = is_live(slot);
         }
 
+        let has_one_branch = times_by_branch.len() == 1;
+        let lowest = self.entries.iter().map(|entry| entry.address).min().unwrap_or(0);
+        // The shadow arenas know nothing of what branches may not share, as the rehearsal's own did.
+        let unplanned_offset = |entry: &Entry| match entry.unplanned.filter(|_| has_one_branch) {
+            Some((SMALL, _, offset)) => self.unplanned[LARGE].height() + offset,
+            Some((_, _, offset)) => offset,
+            None => entry.address - lowest,
+        };
         let item = |&born: &usize| {
             let is_reusable_at = |time: usize| {
                 let Entry { branch, now, .. } = &self.entries[time];
@@ -96,10 +134,15 @@ impl Log {
                 })
             };
             let life = life(&times_by_branch, born, is_reusable_at);
-            Item { len: self.entries[born].len, life, is_output: is_output[born] }
+            let entry = &self.entries[born];
+            Item {
+                len: entry.len,
+                life,
+                is_output: is_output[born],
+                unplanned_offset: unplanned_offset(entry),
+            }
         };
         // Any branch may have read an earlier block, so with several there is no telling when it is free.
-        let has_one_branch = times_by_branch.len() == 1;
         let freed = |&(block, end)| {
             (block, life(&times_by_branch, 0, |time| has_one_branch && end <= time))
         };

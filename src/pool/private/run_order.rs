@@ -1,18 +1,21 @@
 //! Making each run of a pool wait for the one before, and for whoever has read its results.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::device::{BoundStream, Fence, Patience, Stream, StreamKey};
-use crate::pool::memory::{Fences, Streams, add_bound_once, add_once};
+use crate::pool::memory::{Streams, add_bound_once, add_once};
 use crate::sync::{RwLock, rank};
 use crate::{Error, Result};
 
 /// Written throughout each replay, which puts a pool's runs in one order. Read from the check of an output
 /// until the work that uses it has been queued, so that no replay can come between the two.
 ///
-/// A thread that needs several of these takes them in order of address. The value is the end of the last
-/// run if that was on a per-thread stream, which other threads cannot always wait for.
-pub(crate) type RunLock = RwLock<rank::ReplayOrder, Option<Fence>>;
+/// A thread that needs several of these takes them in order of address.
+pub(crate) type RunLock = RwLock<rank::ReplayOrder, ()>;
+
+/// Beyond this many, the ends of reads that have run are forgotten.
+const MAX_ENDED_READS: usize = 16;
 
 #[derive(Default)]
 pub(crate) struct RunOrder {
@@ -23,6 +26,10 @@ pub(crate) struct RunOrder {
     last_run: Option<BoundStream>,
     /// The streams that may have used the pool's outputs since then, outside any capture.
     readers: Streams,
+    /// The end of the last run if that was on a per-thread stream, which other threads cannot always fence.
+    last_end: Option<Fence>,
+    /// For the same reason, the ends of the reads that we have queued ourselves on per-thread streams.
+    ended_reads: BTreeMap<StreamKey, BoundStream>,
 }
 
 impl RunOrder {
@@ -33,16 +40,19 @@ impl RunOrder {
     /// Makes `stream`, which is not capturing, wait for the last run. A thread cannot know where other
     /// threads have replayed, so it could not do this for itself.
     pub(crate) fn follow_last_run(&self, stream: &Stream) -> Result<()> {
-        match &self.last_run {
-            Some(last) if last.key() != stream.key() => match wait_for(stream, last, None) {
-                // This thread knows of its own run, and has had to order the two streams already.
-                Err(Error::UserCapturing)
-                    if self.last_thread == Some(StreamKey::of_this_thread()) =>
-                {
-                    Ok(())
+        match (&self.last_run, &self.last_end) {
+            (Some(last), Some(end)) if last.key() != stream.key() => Ok(stream.wait(end)?),
+            (Some(last), None) if last.key() != stream.key() => {
+                match wait_for(stream, last, None) {
+                    // This thread knows of its own run, and has had to order the two streams already.
+                    Err(Error::UserCapturing)
+                        if self.last_thread == Some(StreamKey::of_this_thread()) =>
+                    {
+                        Ok(())
+                    }
+                    result => result,
                 }
-                result => result,
-            },
+            }
             _ => Ok(()),
         }
     }
@@ -53,11 +63,25 @@ impl RunOrder {
 
     /// The streams whose work may still touch the pool's free bytes.
     pub(crate) fn users(&self) -> impl Iterator<Item = &BoundStream> {
-        self.last_run.iter().chain(&self.readers)
+        self.last_run.iter().chain(&self.readers).chain(self.ended_reads.values())
     }
 
     pub(super) fn add_reader(&mut self, stream: &Stream) {
         add_once(&mut self.readers, stream);
+    }
+
+    pub(crate) fn has_reader(&self, stream: StreamKey) -> bool {
+        self.readers.binary_search_by_key(&stream, BoundStream::key).is_ok()
+    }
+
+    /// Notes that all of the reading on `stream` comes before `end`.
+    pub(crate) fn end_reading(&mut self, stream: StreamKey, end: Fence) {
+        if let Ok(index) = self.readers.binary_search_by_key(&stream, BoundStream::key) {
+            if self.ended_reads.len() >= MAX_ENDED_READS {
+                self.ended_reads.retain(|_, read| !read.is_finished(Patience::None));
+            }
+            self.ended_reads.insert(stream, self.readers.remove(index).up_to(end));
+        }
     }
 
     pub(crate) fn add_bound_reader(&mut self, stream: BoundStream) {
@@ -65,36 +89,40 @@ impl RunOrder {
     }
 
     /// Forgets the readers that have no work left and can get no more, so that they do not pile up.
-    pub(super) fn forget_finished_readers(&mut self) {
-        let is_idle = |reader: &BoundStream| {
-            Fences::idle(std::slice::from_ref(reader), Patience::Brief) == Ok(true)
-        };
-        self.readers.retain(|reader| !(reader.is_abandoned() && is_idle(reader)));
+    pub(crate) fn forget_finished_readers(&mut self) {
+        self.readers.retain(|reader| !reader.is_finished(Patience::Brief));
+        self.ended_reads.retain(|_, read| !read.is_finished(Patience::None));
     }
 
     /// Makes `stream` wait for the last run and for the readers since, and then makes it the stream of
-    /// the last run. `last_end` stands in for the old one if a capture hides that, and is used up.
+    /// the last run. The caller must have written the run lock.
     #[inline]
-    pub(crate) fn begin_run(
-        &mut self,
-        stream: &Stream,
-        last_end: &mut Option<Fence>,
-    ) -> Result<()> {
+    pub(crate) fn begin_run(&mut self, stream: &Stream) -> Result<()> {
         let key = stream.key();
         for reader in self.readers.iter().filter(|reader| reader.key() != key) {
             wait_for(stream, reader, None)?;
         }
+        for (_, read) in self.ended_reads.iter().filter(|&(&reader, _)| reader != key) {
+            wait_for(stream, read, None)?;
+        }
         if self.last_run.as_ref().is_none_or(|previous| previous.key() != key) {
             if let Some(previous) = &self.last_run {
                 // Waiting for that whole stream also covers the reads that followed the run there.
-                wait_for(stream, previous, last_end.as_ref())?;
+                wait_for(stream, previous, self.last_end.as_ref())?;
             }
             self.last_run = Some(stream.bind());
         }
         self.last_thread = Some(StreamKey::of_this_thread());
         self.readers.clear();
-        *last_end = None;
+        self.ended_reads.clear();
+        self.last_end = None;
         Ok(())
+    }
+
+    /// Notes where the run that has just begun ends, if it is on a per-thread stream.
+    #[inline]
+    pub(crate) fn end_run(&mut self, end: Option<Fence>) {
+        self.last_end = end;
     }
 }
 

@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 
 use super::{BlockRef, LaneRef};
 use crate::device::{CaptureId, CaptureStatus, DeviceResult, Stream, StreamKey};
-use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use crate::sync::{ReadGuard, RwLock, rank};
 
 #[derive(Default)]
@@ -28,6 +28,7 @@ pub(crate) struct Routes {
     scopes: AtomicUsize,
     /// How many routes have ever been opened.
     epoch: AtomicU64,
+    has_had_scopes: AtomicBool,
     orphaned_pins: AtomicU64,
     lost_contents: AtomicU64,
 }
@@ -43,6 +44,11 @@ impl Routes {
     #[inline]
     pub(crate) fn any_but_scopes(&self) -> bool {
         self.captures.load(Ordering::Acquire) > 0 || self.warm_ups.load(Ordering::Acquire) > 0
+    }
+
+    /// Whether a scope has ever been opened on the device.
+    pub(crate) fn has_had_scopes(&self) -> bool {
+        self.has_had_scopes.load(Ordering::Acquire)
     }
 
     /// A route cannot close while this is held, so a pin that is added meanwhile is not lost.
@@ -93,6 +99,9 @@ impl Routes {
             && let Some(other) = open.iter().find(|other| other.capture() == Some(id))
         {
             return Err(other.target());
+        }
+        if let Match::Predicate(_) = matcher {
+            self.has_had_scopes.store(true, Ordering::Release);
         }
         let number = self.epoch.fetch_add(1, Ordering::AcqRel) + 1;
         self.counter_for(&matcher).fetch_add(1, Ordering::AcqRel);

@@ -44,24 +44,32 @@ impl Chunk {
     }
 }
 
-/// An arena's chunks, by start. Nothing else changes the counts of reserved and sleeping bytes.
+/// An arena's chunks. Nothing else changes the counts of reserved and sleeping bytes.
 #[derive(Default)]
-pub(crate) struct Chunks(BTreeMap<u64, Chunk>);
+pub(crate) struct Chunks {
+    by_start: BTreeMap<u64, Chunk>,
+    /// The sum of their lengths.
+    bytes: u64,
+}
 
 impl Chunks {
     /// In order of address.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Chunk> {
-        self.0.values()
+        self.by_start.values()
     }
 
     /// The chunks that overlap `span`, from the highest down.
     pub(crate) fn touching(&self, span: Range<u64>) -> impl Iterator<Item = &Chunk> {
-        let below_end = self.0.range(..span.end).rev().map(|(_, chunk)| chunk);
+        let below_end = self.by_start.range(..span.end).rev().map(|(_, chunk)| chunk);
         below_end.take_while(move |chunk| chunk.span.end > span.start)
     }
 
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_start.is_empty()
     }
 
     /// Notes that the device has backed `span`, which is either new or a chunk that was asleep.
@@ -78,16 +86,20 @@ impl Chunks {
         let holds = self.remove(span.start, counters).map_or(0, |chunk| chunk.holds);
         let chunk = Chunk { span, holds, state };
         chunk.count(counters, 1);
-        self.0.insert(chunk.span.start, chunk);
+        self.bytes += chunk.len();
+        self.by_start.insert(chunk.span.start, chunk);
     }
 
     pub(super) fn remove(&mut self, start: u64, counters: &LaneCounters) -> Option<Chunk> {
-        self.0.remove(&start).inspect(|chunk| chunk.count(counters, -1))
+        let chunk = self.by_start.remove(&start)?;
+        chunk.count(counters, -1);
+        self.bytes -= chunk.len();
+        Some(chunk)
     }
 
     /// Adds `change` to the holds on each chunk that overlaps `span`.
     pub(crate) fn add_holds(&mut self, span: &Range<u64>, change: isize) {
-        let below_end = self.0.range_mut(..span.end).rev().map(|(_, chunk)| chunk);
+        let below_end = self.by_start.range_mut(..span.end).rev().map(|(_, chunk)| chunk);
         for chunk in below_end.take_while(|chunk| chunk.span.end > span.start) {
             chunk.holds = chunk.holds.wrapping_add_signed(change);
         }

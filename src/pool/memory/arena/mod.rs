@@ -174,6 +174,10 @@ impl Arena {
             let rest = self.heap.split(node, part.end - part.start);
             self.note_gap(rest);
         }
+        // The span below may be the free one that moves up as blocks are cut from it.
+        if let Some(block) = self.heap.below(node).and_then(|below| self.heap.below(below)) {
+            self.heap.add_signpost(block);
+        }
         self.heap.free(node);
     }
 
@@ -244,6 +248,7 @@ impl Arena {
         if let Some(gap) = self.gaps.remove(&region.start) {
             self.regions.retain(|other| other != region);
             self.heap.remove_region(gap);
+            self.heap.forget_signposts();
         }
     }
 }
