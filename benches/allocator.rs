@@ -179,6 +179,20 @@ fn in_a_capture(criterion: &mut Criterion) {
     }
 }
 
+/// The default pool, while another pool is asleep.
+fn beside_a_sleep(criterion: &mut Criterion) {
+    let (workload, (alloc, stream)) = (Workload::load(SHARED_TRACE), set_up());
+    let pool = alloc.private_pool();
+    let _captured = pool.capture(&stream, |_| alloc.allocate(512, &stream)).unwrap();
+    pool.sleep().unwrap();
+    criterion.benchmark_group("sleep").throughput(workload.throughput(1)).bench_function(
+        "beside",
+        |bencher| {
+            bencher.iter_custom(|passes| workload.with_buffers(&alloc, &stream, 0..passes));
+        },
+    );
+}
+
 fn leak_check(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("leak_check");
     for blocks in [10, 100_000] {
@@ -311,6 +325,6 @@ criterion_group! {
         .measurement_time(Duration::from_secs(1))
         .sample_size(30)
         .nresamples(2000);
-    targets = one_thread, many_threads, in_a_capture, leak_check, audit, planning, checkpoints
+    targets = one_thread, many_threads, in_a_capture, beside_a_sleep, leak_check, audit, planning, checkpoints
 }
 criterion_main!(benches);

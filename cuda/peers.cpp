@@ -3,6 +3,7 @@
 //
 //   peers torch|driver TRACE    prints the median nanoseconds a call
 //   peers checkpoint BLOCKS     prints those of PyTorch's checkpoint, and of its restore
+//   peers grow BLOCKS BYTES     prints those that PyTorch takes to allocate them anew, and release them
 
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <cuda.h>
@@ -137,10 +138,24 @@ void time_checkpoints(size_t count, cudaStream_t stream) {
   std::cout << median(takes) << ' ' << median(restores) << '\n';
 }
 
+double time_growth(size_t count, size_t bytes, cudaStream_t stream) {
+  torch::init(1);
+  std::vector<double> times;
+  std::vector<void*> blocks(count);
+  for (int round = 0; round < 7; round++) {
+    auto start = Clock::now();
+    for (void*& block : blocks) block = torch::raw_alloc_with_stream(bytes, stream);
+    for (void* block : blocks) torch::raw_delete(block);
+    torch::emptyCache();
+    times.push_back(ns_since(start));
+  }
+  return median(times);
+}
+
 }  // namespace
 
 int main(int argc, char** argv) try {
-  std::string peer = argc == 3 ? argv[1] : "";
+  std::string peer = argc >= 3 ? argv[1] : "";
   cudaStream_t stream;
   check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
   if (peer == "torch") {
@@ -149,8 +164,10 @@ int main(int argc, char** argv) try {
     std::cout << time_driver(load(argv[2]), stream) << '\n';
   } else if (peer == "checkpoint") {
     time_checkpoints(std::stoul(argv[2]), stream);
+  } else if (peer == "grow" && argc == 4) {
+    std::cout << time_growth(std::stoul(argv[2]), std::stoul(argv[3]), stream) << '\n';
   } else {
-    throw std::runtime_error("usage: peers torch|driver TRACE, or peers checkpoint BLOCKS");
+    throw std::runtime_error("usage: peers torch|driver TRACE, checkpoint BLOCKS or grow BLOCKS BYTES");
   }
 } catch (const std::exception& error) {
   std::cerr << "error: " << error.what() << '\n';

@@ -11,6 +11,7 @@ import importlib.metadata
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,9 +22,24 @@ ROOT = Path(__file__).resolve().parent.parent
 TRACES = ROOT / "benches" / "traces"
 MIB = 1 << 20
 
-# The least calls a second as a multiple of PyTorch's, and on 8 threads as a multiple of one's.
-SPEED_TARGET = 5
+# The least calls a second as a multiple of PyTorch's: on each trace, and as a geometric mean.
+SPEED_TARGET = 8
+MEAN_SPEED_TARGET = 10
+# The least calls a second on 8 threads, as a multiple of one's.
 SCALING_TARGET = 6
+# The most that a call may take beside a capture or a sleep, as a multiple of an ordinary one.
+BESIDE_TARGET = 1.5
+# The most that a unit of work may take at 100 times the usual size, as a multiple.
+SIZE_TARGET = 3
+# The most that streams or threads that take turns may reserve, as a multiple of peak live bytes.
+TURNS_TARGET = 2
+# Blocks and their size, PyTorch's setting, and the most time to grow and release as a multiple.
+GROWTH_TARGETS = {
+    "2000 blocks of 3 MiB": (2000, 3 * MIB, "expandable_segments:True", 1),
+    "1 block of 8 GiB": (1, 8192 * MIB, "expandable_segments:False", 2),
+}
+# The trace that the benchmarks of captures, sleep and threads use.
+SHARED_TRACE = "llama-decode-ascending"
 # The most memory as a multiple of PyTorch's expandable segments.
 MEMORY_TARGET = 1.01
 # How many times faster than PyTorch a checkpoint and a restore must be.
@@ -85,11 +101,13 @@ def table(header: str, rows: Iterable[Iterable[str]]) -> None:
         print("| " + " | ".join(row) + " |", flush=True)
 
 
-def report_speed(peers: Path, ours: dict[str, float], misses: list[str]) -> None:
-    rows = []
+def report_speed(peers: Path, ours: dict[str, float], misses: list[str]) -> float:
+    """Returns the nanoseconds of PyTorch's calls on the shared trace."""
+    rows, theirs = [], {}
     for trace in sorted(TRACES.glob("*.trace")):
         torch, driver = (float(run(peers, peer, trace)) for peer in ("torch", "driver"))
         buffer, address = (ours[f"trace/{api}/{trace.stem}"] for api in ("buffer", "address"))
+        theirs[trace.stem] = torch
         times = [f"{time:.0f}" for time in (buffer, address, torch, driver)]
         rows.append([trace.stem, *times, f"{torch / buffer:.1f}", f"{torch / address:.1f}"])
         if torch / max(buffer, address) < SPEED_TARGET:
@@ -97,7 +115,15 @@ def report_speed(peers: Path, ours: dict[str, float], misses: list[str]) -> None
     columns = (
         "`Buffer` | `raw` | PyTorch | `cuMemAllocAsync` | PyTorch / `Buffer` | PyTorch / `raw`"
     )
+    means = [
+        statistics.geometric_mean(time / ours[f"trace/{api}/{name}"] for name, time in theirs.items())
+        for api in ("buffer", "address")
+    ]
+    rows.append(["Geometric mean", "", "", "", "", *(f"{mean:.1f}" for mean in means)])
+    if min(means) < MEAN_SPEED_TARGET:
+        misses.append("mean speed")
     table(f"ns a call | {columns}", rows)
+    return theirs[SHARED_TRACE]
 
 
 def report_threads(ours: dict[str, float], misses: list[str]) -> None:
@@ -111,14 +137,22 @@ def report_threads(ours: dict[str, float], misses: list[str]) -> None:
         misses.append("scaling to 8 threads")
 
 
-def report_captures(ours: dict[str, float], misses: list[str]) -> None:
+def report_captures(ours: dict[str, float], torch: float, misses: list[str]) -> None:
     cases = {
-        "stacks": "In a capture, with stacks (the default)",
-        "no stacks": "In a capture, without stacks",
-        "forked": "In a capture with two streams, without stacks",
-        "beside": "On another stream while a capture is open",
+        f"trace/buffer/{SHARED_TRACE}": "An ordinary call",
+        "capture/beside": "On another stream while a capture is open",
+        "sleep/beside": "While another pool is asleep",
+        "capture/stacks": "In a capture, with stacks (the default)",
+        "capture/no stacks": "In a capture, without stacks",
+        "capture/forked": "In a capture with two streams, without stacks",
     }
-    table("Call | ns", ([text, f"{ours[f'capture/{case}']:.0f}"] for case, text in cases.items()))
+    times = {text: ours[case] for case, text in cases.items()} | {"PyTorch's ordinary call": torch}
+    table("Call | ns", ([text, f"{time:.0f}"] for text, time in times.items()))
+    for case in ("capture", "sleep"):
+        if ours[f"{case}/beside"] > BESIDE_TARGET * ours[f"trace/buffer/{SHARED_TRACE}"]:
+            misses.append(f"a call beside a {case}")
+    if ours["capture/stacks"] >= torch:
+        misses.append("a call in a capture")
 
     rows = []
     for case, text in {"check": "The check", "whole capture": "A whole one-block capture"}.items():
@@ -127,6 +161,34 @@ def report_captures(ours: dict[str, float], misses: list[str]) -> None:
         if many > NOISE * few:
             misses.append(f"constant cost of {text.lower()}")
     table("ns | 10 live blocks | 100,000 live blocks", rows)
+
+
+def report_scale(binaries: Path, peers: Path, misses: list[str]) -> None:
+    lines = [json.loads(line) for line in run(binaries / "scale").splitlines()]
+    rows = []
+    for line in (line for line in lines if "case" in line):
+        ratio = line["ns"][-1] / line["ns"][0]
+        times = (f"{time:,}" for time in line["ns"])
+        rows.append([line["case"].capitalize(), f"{line['usual']:,}", *times, f"{ratio:.1f}"])
+        if ratio > SIZE_TARGET:
+            misses.append(f"growth with {line['case']}")
+    table("ns | Usual number | At that | At 10 times | At 100 times | Last / first", rows)
+
+    measures = {line["measure"]: line["value"] for line in lines if "measure" in line}
+    turns = {"streams": "16 streams that take turns", "threads": "20 generations of 4 threads"}
+    footprints = {text: measures[f"footprint of {case}"] for case, text in turns.items()}
+    table("256 MiB at a time | Reserved / peak live", ([k, f"{v:.2f}"] for k, v in footprints.items()))
+    misses.extend(f"memory of {text}" for text, ratio in footprints.items() if ratio > TURNS_TARGET)
+
+    rows = []
+    for name, (blocks, size, setting, target) in GROWTH_TARGETS.items():
+        ours = measures[name]
+        torch = float(run(peers, "grow", str(blocks), str(size), PYTORCH_CUDA_ALLOC_CONF=setting))
+        times = (f"{time / 1e6:.1f}" for time in (ours, torch))
+        rows.append([name, f"`{setting}`", *times, f"{ours / torch:.2f}"])
+        if ours / torch > target:
+            misses.append(f"growing by {name}")
+    table("ms to grow and release | PyTorch's setting | graphpool | PyTorch | Ratio", rows)
 
 
 def report_audit(ours: dict[str, float], misses: list[str]) -> None:
@@ -248,9 +310,10 @@ def main() -> int:
         report_memory(binaries, misses)
         peers = build_peers(folder)
         ours = time_graphpool(binaries, folder / "criterion")
-        report_speed(peers, ours, misses)
+        torch = report_speed(peers, ours, misses)
         report_threads(ours, misses)
-        report_captures(ours, misses)
+        report_captures(ours, torch, misses)
+        report_scale(binaries, peers, misses)
         report_audit(ours, misses)
         report_checkpoints(peers, ours, misses)
         report_tree_replay(binaries, misses)

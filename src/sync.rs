@@ -5,6 +5,8 @@
 //! for ones that the shuttle model checker schedules, which is how `tests/races` runs the library's
 //! own source.
 
+pub(crate) mod barrier;
+mod biased;
 mod forked;
 mod locks;
 mod moment;
@@ -16,8 +18,9 @@ mod thread_end;
 #[cfg(not(graphpool_shuttle))]
 pub(crate) use std::{sync::atomic, thread, thread_local as per_thread};
 
+pub(crate) use biased::{BiasedGuard, BiasedMutex};
 pub(crate) use forked::{is_forked_child, note_forked_child};
-pub(crate) use locks::{MappedMutexGuard, Mutex, MutexGuard, ReadGuard, RwLock};
+pub(crate) use locks::{Mutex, MutexGuard, ReadGuard, RwLock};
 pub(crate) use moment::Moment;
 #[cfg(not(graphpool_shuttle))]
 use parking_lot as unranked;

@@ -15,7 +15,7 @@ use super::backend::{CaptureStatus, RawStream};
 use super::garbage::Garbage;
 use super::stream::Owner;
 use super::{Device, DeviceResult, Fence, Patience, StreamKey};
-use crate::sync::{Moment, Mutex, ThreadEnd, rank};
+use crate::sync::{BiasedMutex, Moment, ThreadEnd, rank};
 
 /// How many streams that other libraries still hold are looked at again by each sweep.
 const REVISITS: usize = 8;
@@ -28,7 +28,7 @@ pub(super) struct Life {
     /// For a per-thread stream, its thread.
     thread: Option<ThreadEnd>,
     /// This is held while `raw` is in use, so that the stream is not destroyed meanwhile.
-    state: Mutex<rank::StreamLife, State>,
+    state: BiasedMutex<rank::StreamLife, State>,
 }
 
 #[derive(Default)]
@@ -56,7 +56,13 @@ pub(super) struct Lives {
 impl Life {
     fn new(device: &Device, raw: RawStream, key: StreamKey) -> Arc<Self> {
         let thread = key.is_per_thread().then(ThreadEnd::of_this_thread);
-        Arc::new(Self { device: device.clone(), raw, key, thread, state: Mutex::default() })
+        Arc::new(Self {
+            device: device.clone(),
+            raw,
+            key,
+            thread,
+            state: BiasedMutex::new(State::default()),
+        })
     }
 
     /// The life of a stream for which a handle is being made. That must [`leave`](Self::leave) it in the end.
@@ -214,6 +220,17 @@ impl BoundStream {
             return Some(Ok(CaptureStatus::None));
         }
         (!self.is_out_of_reach()).then(|| self.life.device.backend().capture_status(self.life.raw))
+    }
+
+    /// Whether the stream is known to be outside any capture.
+    #[inline]
+    pub(crate) fn runs(&self) -> bool {
+        let Life { device, raw, state, .. } = &*self.life;
+        state.lock_unless_forked().is_some_and(|state| {
+            state.end.is_some()
+                || (!self.is_out_of_reach()
+                    && matches!(device.backend().runs_cheaply(*raw), Ok(true)))
+        })
     }
 
     /// Whether nobody can queue work on the stream any more.

@@ -58,7 +58,7 @@ pub(crate) use turns::CaptureUnderWay;
 
 use crate::Result;
 use crate::sync::atomic::AtomicU64;
-use crate::sync::{Mutex, rank};
+use crate::sync::{Mutex, barrier, rank};
 
 /// The width of the blocks in which our own kernels and each [`Kernel`] are launched.
 const THREADS_PER_BLOCK: u32 = 256;
@@ -85,6 +85,8 @@ struct Shared {
 
 impl Device {
     fn new(backend: impl Backend, properties: Properties) -> Self {
+        // The first call is slow, and would otherwise be made by some allocation.
+        barrier::is_available();
         Self(Arc::new(Shared {
             backend: Box::new(backend),
             properties,

@@ -98,6 +98,11 @@ impl StreamKey {
         if stream == RawStream::PER_THREAD { Self::of_this_thread() } else { Self(stream.0) }
     }
 
+    #[inline]
+    pub(crate) fn number(self) -> u64 {
+        self.0
+    }
+
     /// Whether this stream and the legacy stream wait for each other.
     pub(crate) fn is_per_thread(self) -> bool {
         self.0 >> 63 == 1

@@ -13,11 +13,10 @@ pub(crate) struct RwLock<R, T>(unranked::RwLock<T>, PhantomData<R>);
 /// Any lock's guard, which also keeps the lock's rank noted as held.
 pub(crate) struct Guard<R: Rank, G> {
     unranked: G,
-    held: Held<R>,
+    _held: Held<R>,
 }
 
 pub(crate) type MutexGuard<'a, R, T> = Guard<R, unranked::MutexGuard<'a, T>>;
-pub(crate) type MappedMutexGuard<'a, R, T> = Guard<R, unranked::MappedMutexGuard<'a, T>>;
 pub(crate) type ReadGuard<'a, R, T> = Guard<R, unranked::RwLockReadGuard<'a, T>>;
 pub(crate) type WriteGuard<'a, R, T> = Guard<R, unranked::RwLockWriteGuard<'a, T>>;
 
@@ -26,39 +25,19 @@ impl<R: Rank, T> Mutex<R, T> {
         Self(unranked::Mutex::new(value), PhantomData)
     }
 
+    /// In a [forked child](is_forked_child), this locks a new mutex with an empty value instead.
     #[inline(always)]
     pub(crate) fn lock(&self) -> MutexGuard<'_, R, T>
     where
         T: Default,
     {
-        self.lock_unless_forked().unwrap_or_else(Self::lock_empty)
-    }
-
-    /// Gives `None` in a [forked child](is_forked_child), where [`lock`](Self::lock) gives an empty value.
-    #[inline(always)]
-    pub(crate) fn lock_unless_forked(&self) -> Option<MutexGuard<'_, R, T>> {
+        let held = Held::new();
         if is_forked_child() {
             std::hint::cold_path();
-            return None;
+            let empty = Box::leak(Box::new(unranked::Mutex::new(T::default())));
+            return Guard { unranked: empty.lock(), _held: held };
         }
-        let held = Held::new();
-        Some(Guard { unranked: self.0.lock(), held })
-    }
-
-    /// A guard on `value`, which nothing else can reach and which is never dropped. It is for a forked child.
-    pub(crate) fn stand_in<'a>(value: T) -> MutexGuard<'a, R, T> {
-        Guard {
-            held: Held::new(),
-            unranked: Box::leak(Box::new(unranked::Mutex::new(value))).lock(),
-        }
-    }
-
-    #[cold]
-    fn lock_empty<'a>() -> MutexGuard<'a, R, T>
-    where
-        T: Default,
-    {
-        Self::stand_in(T::default())
+        Guard { unranked: self.0.lock(), _held: held }
     }
 
     pub(crate) fn get_mut(&mut self) -> &mut T {
@@ -76,7 +55,7 @@ impl<R: Rank, T: Default> RwLock<R, T> {
     #[inline]
     pub(crate) fn read(&self) -> ReadGuard<'_, R, T> {
         let held = Held::new();
-        Guard { unranked: self.usable().read(), held }
+        Guard { unranked: self.usable().read(), _held: held }
     }
 
     /// Like [`read`](Self::read), for one of several locks of this rank that a thread holds together. The
@@ -89,7 +68,7 @@ impl<R: Rank, T: Default> RwLock<R, T> {
     #[inline]
     pub(crate) fn write(&self) -> WriteGuard<'_, R, T> {
         let held = Held::new();
-        Guard { unranked: self.usable().write(), held }
+        Guard { unranked: self.usable().write(), _held: held }
     }
 
     /// The lock itself, or in a [forked child](is_forked_child) a new one with an empty value.
@@ -100,18 +79,6 @@ impl<R: Rank, T: Default> RwLock<R, T> {
             return Box::leak(Box::new(unranked::RwLock::new(T::default())));
         }
         &self.0
-    }
-}
-
-impl<'a, R: Rank, T> MutexGuard<'a, R, T> {
-    /// Narrows the guard to a part of the value, or unlocks if there is no such part.
-    #[inline(always)]
-    pub(crate) fn narrow<U>(
-        self,
-        part: impl FnOnce(&mut T) -> Option<&mut U>,
-    ) -> Option<MappedMutexGuard<'a, R, U>> {
-        let unranked = unranked::MutexGuard::try_map(self.unranked, part).ok()?;
-        Some(Guard { unranked, held: self.held })
     }
 }
 
@@ -179,7 +146,7 @@ mod tests {
     #[test]
     #[should_panic = "a lane is locked while waiting"]
     fn a_narrowed_guard_still_counts() {
-        let lane = Mutex::<rank::Lane, _>::new(Some(1));
+        let lane = crate::sync::BiasedMutex::<rank::Lane, _>::new(Some(1));
         let _narrowed = lane.lock().narrow(Option::as_mut);
         assert_no_lane_is_locked("waiting");
     }

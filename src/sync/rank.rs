@@ -23,6 +23,8 @@ macro_rules! ranks {
 
         const POSITIONS: &[Position] = &[$(Position::$name,)*];
 
+        pub(super) const COUNT: usize = POSITIONS.len();
+
         $(
             $(#[doc = $doc])*
             #[allow(dead_code, reason = "some ranks belong to optional features")]

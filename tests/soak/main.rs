@@ -1,4 +1,5 @@
-//! Eight threads of tagged allocations beside captures, replays and evictions, under a tight limit.
+//! Eight threads of tagged allocations beside captures, replays, evictions and short-lived streams and
+//! threads, under a tight limit.
 //!
 //! `soak --seconds 180 [host|cuda]` prints what it counted and measured, and exits with 1 on a failure.
 //! With any other arguments this is a test, which soaks the host device briefly.
@@ -9,6 +10,7 @@ mod server;
 mod tagged;
 mod tally;
 mod trainer;
+mod visitor;
 mod worker;
 mod world;
 
@@ -24,10 +26,12 @@ use parking_lot::RwLock;
 use server::Server;
 use tally::Kind;
 use trainer::Trainer;
+use visitor::Visitor;
 use worker::Worker;
 use world::{Actor, LIMIT, MIB, WORKERS, World, mib};
 
 const SAMPLES: u32 = 16;
+const VISITORS: usize = 2;
 
 /// A step that takes this long has hung.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -116,6 +120,9 @@ fn actors(world: &World) -> Result<Vec<Box<dyn Actor>>> {
         vec![Box::new(Server::new(world)?), Box::new(Trainer::new(world)?)];
     for _ in 0..WORKERS {
         actors.push(Box::new(Worker::new(world)?));
+    }
+    for _ in 0..VISITORS {
+        actors.push(Box::new(Visitor::new(world)?));
     }
     Ok(actors)
 }

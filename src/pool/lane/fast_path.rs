@@ -1,9 +1,9 @@
 //! Allocating from a stream's own cache, and freeing into it: a lock and a heap operation each.
 //!
-//! Three things send a call elsewhere: a recording or a capture that is open, one of the lane's
-//! [`Flags`], or for a free, one of the block's [extras](crate::pool::memory::Extras). A feature sets one
-//! of those in order to be called from [hooks](super::hooks), and never edits this file. Only the history has a short path of
-//! its own here, because it is meant to be left on.
+//! Three things send a call elsewhere: a recording that it may be part of, one of the lane's [`Flags`], or for
+//! a free, one of the block's [extras](crate::pool::memory::Extras). A feature sets one of those in order to be
+//! called from [hooks](super::hooks), and never edits this file. Only the history has a short path of its own
+//! here, because it is meant to be left on.
 
 use std::num::NonZeroU64;
 use std::panic::Location;
@@ -25,7 +25,6 @@ pub(crate) fn take_cached<const RAW: bool>(
     stream: &Stream,
 ) -> Option<Taken> {
     if !(1..=MAX_LEN).contains(&(bytes as u64))
-        || shared.routes().any()
         || stream.device() != shared.device()
         // Someone may have begun a capture without attaching a pool.
         || !matches!(stream.runs(), Ok(true))
@@ -34,7 +33,13 @@ pub(crate) fn take_cached<const RAW: bool>(
     }
     let key = stream.key();
     let lane = directory::recent_lane_for(shared.id(), key)?;
-    let (address, slot) = take_locked::<RAW>(lane, key, bytes)?;
+    let (address, slot) = if !shared.routes().any() {
+        take_locked::<RAW, false>(lane, key, bytes)?
+    } else if shared.routes().is_bystander(key) {
+        take_locked::<RAW, true>(lane, key, bytes)?
+    } else {
+        return None;
+    };
     Some((BlockRef { lane, slot }, address.get()))
 }
 
@@ -42,7 +47,7 @@ pub(crate) fn take_cached<const RAW: bool>(
 /// the result back.
 #[inline(never)]
 #[track_caller]
-fn take_locked<const RAW: bool>(
+fn take_locked<const RAW: bool, const BESIDE_A_RECORDING: bool>(
     lane: LaneRef,
     home: StreamKey,
     bytes: usize,
@@ -54,6 +59,10 @@ fn take_locked<const RAW: bool>(
     } else {
         take_with_history(&mut lane, request.bytes, request.site, RAW)?
     };
+    if BESIDE_A_RECORDING {
+        let epoch = lane.shared.routes().opened();
+        lane.memory.set_epoch(slot, epoch);
+    }
     Some((NonZeroU64::new(address)?, slot))
 }
 
@@ -90,7 +99,8 @@ pub(crate) fn disown(lane: LaneGuard, slot: Slot) -> Option<Device> {
 /// through [`disown_with_history`], and comes back here.
 #[inline(always)]
 fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Option<Device> {
-    let is_plain_lane = lane.flags.for_free() == Flags::default() && !lane.shared.routes().any();
+    let is_plain_lane = lane.flags.for_free() == Flags::default()
+        && (!lane.shared.routes().any() || lane.is_clear_of_recordings(slot));
     let Lane { memory, history, tenancies, last_free, .. } = &mut *lane;
     if stack.is_none() && history.tape().knows(memory[slot].serial) {
         return disown_with_history(lane, slot);

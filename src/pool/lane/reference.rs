@@ -7,12 +7,12 @@ use super::{Lane, PoolParts};
 use crate::pool::memory::Slot;
 use crate::pool::private::{PinnedBlock, PrivatePool};
 use crate::sync::atomic::{AtomicU64, Ordering};
-use crate::sync::{MappedMutexGuard, Mutex, rank};
+use crate::sync::{BiasedGuard, BiasedMutex, Mutex, rank};
 
 /// Where a lane lives. A shell is never deallocated, only reused, so that a handle can point at one
 /// with no reference count: counting would add half again to the cost of an allocation.
 #[repr(align(128))]
-struct Shell(Mutex<rank::Lane, Option<Lane>>);
+struct Shell(BiasedMutex<rank::Lane, Option<Lane>>);
 
 static VACANT_SHELLS: Mutex<rank::Leaf, Vec<&'static Shell>> = Mutex::new(Vec::new());
 
@@ -23,7 +23,7 @@ pub(crate) struct LaneRef {
     number: u64,
 }
 
-pub(crate) type LaneGuard = MappedMutexGuard<'static, rank::Lane, Lane>;
+pub(crate) type LaneGuard = BiasedGuard<'static, rank::Lane, Lane>;
 
 /// Names a block for as long as it has an owner or a pin.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ impl LaneRef {
     pub(super) fn fill_shell(make: impl FnOnce(Self) -> Lane) -> Self {
         static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         let vacant = VACANT_SHELLS.lock().pop();
-        let shell = vacant.unwrap_or_else(|| Box::leak(Box::new(Shell(Mutex::new(None)))));
+        let shell = vacant.unwrap_or_else(|| Box::leak(Box::new(Shell(BiasedMutex::new(None)))));
         let this = Self { shell, number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed) };
         let lane = make(this);
         *shell.0.lock() = Some(lane);
@@ -106,7 +106,7 @@ const KEEPS_ITS_ROLE: &str = "a lane's role never changes";
 impl PoolLane {
     /// Stands in for a private pool's lane in a forked child, which cannot lock the real one.
     pub(super) fn stand_in(lane: Lane) -> Option<Self> {
-        Mutex::stand_in(Some(lane)).narrow(Option::as_mut).map(Self)
+        BiasedMutex::stand_in(Some(lane)).narrow(Option::as_mut).map(Self)
     }
 
     #[inline]

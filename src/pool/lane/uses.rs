@@ -171,6 +171,14 @@ impl Lane {
         }
     }
 
+    /// Whether no open recording can have used a block that this thread is freeing, unless it was told.
+    #[inline(never)]
+    pub(super) fn is_clear_of_recordings(&self, slot: Slot) -> bool {
+        let routes = self.shared.routes();
+        self.memory[slot].epoch == routes.opened()
+            && self.home().is_some_and(|home| routes.is_bystander(home.key()) && home.runs())
+    }
+
     /// Keeps a block that is being freed until each open capture's audit has looked for it.
     pub(super) fn pin_for_audits(&mut self, slot: Slot) {
         let is_scratch = self.private().is_some_and(|pool| pool.is_scratch(slot));

@@ -26,6 +26,9 @@ pub(crate) struct Routes {
     captures: AtomicUsize,
     warm_ups: AtomicUsize,
     scopes: AtomicUsize,
+    /// The [bits](bit) of the threads that have opened those routes, and of the streams that warm up. A scope
+    /// may take any allocation, so it sets all of them.
+    involved: AtomicU64,
     /// How many routes have ever been opened.
     epoch: AtomicU64,
     has_had_scopes: AtomicBool,
@@ -33,11 +36,39 @@ pub(crate) struct Routes {
     lost_contents: AtomicU64,
 }
 
+/// Threads and streams are numbered in order, so few that are in use together have the same bit.
+#[inline]
+fn bit(key: StreamKey) -> u64 {
+    1 << (key.number() % 32 + if key.is_per_thread() { 32 } else { 0 })
+}
+
+fn involved_in(route: &Route) -> u64 {
+    match *route.matcher() {
+        Match::Capture { .. } => bit(route.thread()),
+        Match::Stream(stream) => bit(route.thread()) | bit(stream),
+        Match::Predicate(_) => u64::MAX,
+    }
+}
+
 impl Routes {
     /// Whether any recording is open on the device.
     #[inline]
     pub(crate) fn any(&self) -> bool {
         self.count.load(Ordering::Acquire) > 0
+    }
+
+    /// Whether this thread's work on `stream` is sure to be no part of any recording, provided that the stream
+    /// is not capturing.
+    #[inline]
+    pub(super) fn is_bystander(&self, stream: StreamKey) -> bool {
+        self.involved.load(Ordering::Acquire) & (bit(stream) | bit(StreamKey::of_this_thread()))
+            == 0
+    }
+
+    /// How many routes have ever been opened.
+    #[inline]
+    pub(super) fn opened(&self) -> u64 {
+        self.epoch.load(Ordering::Acquire)
     }
 
     /// Whether a capture or a warm-up is open on the device.
@@ -106,7 +137,7 @@ impl Routes {
         let number = self.epoch.fetch_add(1, Ordering::AcqRel) + 1;
         self.counter_for(&matcher).fetch_add(1, Ordering::AcqRel);
         open.push(Arc::new(Route::new(matcher, target, number)));
-        self.count.store(open.len(), Ordering::Release);
+        self.summarise(&open);
         Ok(())
     }
 
@@ -117,8 +148,14 @@ impl Routes {
         let index = open.iter().position(|route| route.leads_to(lane, graph))?;
         let route = open.remove(index);
         self.counter_for(route.matcher()).fetch_sub(1, Ordering::AcqRel);
-        self.count.store(open.len(), Ordering::Release);
+        self.summarise(&open);
         Some(route)
+    }
+
+    fn summarise(&self, open: &[Arc<Route>]) {
+        let involved = open.iter().fold(0, |bits, route| bits | involved_in(route));
+        self.involved.store(involved, Ordering::Release);
+        self.count.store(open.len(), Ordering::Release);
     }
 
     fn counter_for(&self, matcher: &Match) -> &AtomicUsize {
@@ -184,13 +221,14 @@ impl Routes {
     /// The [epoch](crate::pool::memory::Block::epoch) of a block that this thread is allocating now.
     pub(super) fn epoch(&self) -> u64 {
         // A thread that is capturing may give its capture any block that it allocates.
-        if self.is_this_thread_capturing() { 0 } else { self.epoch.load(Ordering::Acquire) }
+        if self.is_this_thread_capturing() { 0 } else { self.opened() }
     }
 
     /// Whether this thread has begun a capture that is still open.
     #[inline]
     pub(crate) fn is_this_thread_capturing(&self) -> bool {
         self.captures.load(Ordering::Acquire) > 0
+            && self.involved.load(Ordering::Acquire) & bit(StreamKey::of_this_thread()) != 0
             && self.all().iter().any(|route| route.is_capture_by_this_thread())
     }
 

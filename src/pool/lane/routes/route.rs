@@ -66,6 +66,10 @@ impl Route {
         &self.matcher
     }
 
+    pub(super) fn thread(&self) -> StreamKey {
+        self.thread
+    }
+
     pub(crate) fn target(&self) -> Target {
         self.target
     }
