@@ -317,9 +317,9 @@ mod tests {
     fn a_stream_is_destroyed_though_memory_still_refers_to_it() {
         let device = Device::host(HostOptions::default());
         let bound = device.new_stream().unwrap().bind();
-        assert!(device.backend().synchronize_stream(bound.life.raw).is_ok());
+        assert!(device.backend().capture_status(bound.life.raw).is_ok());
         device.sweep();
-        assert!(device.backend().synchronize_stream(bound.life.raw).is_err());
         assert!(bound.is_finished(Patience::Endless));
+        assert!(device.backend().capture_status(bound.life.raw).is_err());
     }
 }

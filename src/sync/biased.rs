@@ -94,8 +94,8 @@ impl Drop for SeatKeeper {
 /// `None` if this thread is exiting.
 fn take_seat() -> Option<&'static Seat> {
     per_thread!(static KEEPER: SeatKeeper = const { SeatKeeper });
-    KEEPER.try_with(|_| ()).ok()?;
     if SEAT.get().is_none() {
+        KEEPER.try_with(|_| ()).ok()?;
         let vacant = VACANT_SEATS.lock().pop();
         SEAT.set(Some(vacant.unwrap_or_else(|| Box::leak(Box::default()))));
     }
@@ -127,7 +127,12 @@ impl Gate {
 
     #[inline(never)]
     fn enter_slowly(&self, rank: usize) -> Entrance<'_> {
+        let own_seat = take_seat().filter(|seat| seat.is_empty(rank));
         let mut streak = self.streak.lock();
+        // A new thread may have just been given the seat that has the bias.
+        if let Some(seat) = own_seat.filter(|&seat| self.bias.load(Relaxed) == address(seat)) {
+            return Entrance::Biased(self.sit(seat, rank));
+        }
         if let Some((seat, since)) = streak.biased.take() {
             self.take_bias_from(seat, rank);
             let was_short = since.elapsed() < SHORT_LIVED;
@@ -141,7 +146,7 @@ impl Gate {
 
         if streak.len >= streak.needed
             && barrier::is_available()
-            && let Some(seat) = take_seat().filter(|seat| seat.is_empty(rank))
+            && let Some(seat) = own_seat
         {
             streak.biased = Some((seat, Instant::now()));
             self.bias.store(address(seat), Release);

@@ -11,3 +11,4 @@ mod medley;
 mod replays;
 mod rig;
 mod sleeps;
+mod streams;

@@ -13,7 +13,7 @@ use std::ops::{Bound, Range, RangeBounds};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ahash::AHashMap;
+use ahash::{AHashMap, AHashSet};
 
 use super::backend::*;
 use super::dependencies::{Dependencies, Known};
@@ -42,6 +42,8 @@ struct State {
     memory: Memory,
     queues: Queues,
     captures: Captures,
+    /// The streams that have been created and not destroyed.
+    streams: AHashSet<u64>,
     events: Vec<Event>,
     kernels: Vec<(Arc<str>, HostKernel)>,
     layouts: bool,
@@ -96,6 +98,20 @@ impl Host {
         state.calls += 1;
         if failing.contains(&(state.calls - 1 - first)) {
             return refuse(call, Kind::Other, "an injected fault");
+        }
+        state.fault.clone().map_or(Ok(state), Err)
+    }
+
+    /// A call that is given a stream. The driver may crash if that has been destroyed, so here the device ends.
+    fn call_on(
+        &self,
+        call: &'static str,
+        stream: RawStream,
+    ) -> DeviceResult<MutexGuard<'_, rank::HostDevice, State>> {
+        let mut state = self.call(call)?;
+        if stream > RawStream::PER_THREAD && !state.streams.contains(&stream.0) {
+            state.fault =
+                Some(DeviceError::new(call, Kind::Other, "the stream has been destroyed"));
         }
         state.fault.clone().map_or(Ok(state), Err)
     }
@@ -157,6 +173,7 @@ impl State {
             memory: Memory::new(options.capacity),
             queues: Queues::new(options.seed),
             captures: Captures::default(),
+            streams: AHashSet::new(),
             events: Vec::new(),
             kernels: Vec::new(),
             layouts: options.layouts,
@@ -239,11 +256,17 @@ impl Backend for Host {
     }
 
     fn create_stream(&self) -> DeviceResult<RawStream> {
-        Ok(RawStream(self.call("create_stream")?.new_handle()))
+        let mut state = self.call("create_stream")?;
+        let handle = state.new_handle();
+        state.streams.insert(handle);
+        Ok(RawStream(handle))
     }
 
     fn destroy_stream(&self, stream: RawStream) -> DeviceResult<()> {
-        self.call("destroy_stream")?.captures.forbid("destroy_stream", StreamKey::of(stream))
+        let mut state = self.call_on("destroy_stream", stream)?;
+        state.captures.forbid("destroy_stream", StreamKey::of(stream))?;
+        state.streams.remove(&stream.0);
+        Ok(())
     }
 
     fn synchronize_stream(&self, stream: RawStream) -> DeviceResult<()> {
@@ -316,7 +339,7 @@ impl Backend for Host {
     }
 
     fn record_event(&self, event: RawEvent, stream: RawStream) -> DeviceResult<()> {
-        let (mut state, stream) = (self.call("record_event")?, StreamKey::of(stream));
+        let (mut state, stream) = (self.call_on("record_event", stream)?, StreamKey::of(stream));
         let state = &mut *state;
         let event = &mut state.events[event.0 as usize];
         *event = match (state.captures.record(stream)?, &*event) {
@@ -331,7 +354,7 @@ impl Backend for Host {
     }
 
     fn wait_event(&self, stream: RawStream, event: RawEvent) -> DeviceResult<()> {
-        let (mut state, stream) = (self.call("wait_event")?, StreamKey::of(stream));
+        let (mut state, stream) = (self.call_on("wait_event", stream)?, StreamKey::of(stream));
         match state.events[event.0 as usize].clone() {
             Event::Unrecorded => Ok(()),
             Event::Captured(event) => state.captures.join(stream, &event),
@@ -356,7 +379,7 @@ impl Backend for Host {
     }
 
     fn begin_capture(&self, stream: RawStream, mode: CaptureMode) -> DeviceResult<()> {
-        self.call("begin_capture").and_then(|mut state| {
+        self.call_on("begin_capture", stream).and_then(|mut state| {
             state.captures.begin(StreamKey::of(stream), mode)?;
             self.is_capturing.store(true, Ordering::Release);
             Ok(())
@@ -407,7 +430,7 @@ impl Backend for Host {
     }
 
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus> {
-        Ok(self.call("capture_status")?.captures.status(StreamKey::of(stream)))
+        Ok(self.call_on("capture_status", stream)?.captures.status(StreamKey::of(stream)))
     }
 
     fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {

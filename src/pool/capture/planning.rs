@@ -6,70 +6,84 @@
 
 use std::ops::Range;
 
-use ahash::AHashSet;
+use ahash::{AHashMap, AHashSet};
 use rangemap::{RangeMap, RangeSet};
 
 use crate::device::{DeviceErrorKind, PAGE};
 use crate::plan::{self, Space};
 use crate::pool::engine::{Core, Goal, GrowthGuard, PoolHandle};
-use crate::pool::lane::PoolLane;
-use crate::pool::memory::{BlockId, LARGE};
+use crate::pool::lane::{PoolLane, PoolParts};
+use crate::pool::memory::{BlockId, LARGE, Memory};
 use crate::pool::options::Backing;
-use crate::pool::private::{Lifetimes, PlannedOffsets, PlannedSpan};
+use crate::pool::private::{Coverage, Lifetimes, PlannedOffsets, PlannedSpan};
 use crate::report::{Estimate, Share};
 use crate::{Error, Result};
 
-/// The region that a pool's plans lie in, and what is in it. All but `addresses` is in offsets.
+/// The region that a pool's plans lie in, and what is in it.
 struct Region {
     /// These start at 0 if the region has yet to be reserved.
     addresses: Range<u64>,
     occupants: Vec<Occupant>,
-    /// The bytes that each graph touches, with its number. A graph that is only projected has none.
-    touched: Vec<(Option<u64>, Range<u64>)>,
+    /// The addresses that graphs touch, but for the `feeders`.
+    touched: Coverage,
+    /// The footprints of the graphs whose outputs the planned captures free, by number.
+    feeders: AHashMap<u64, RangeSet<u64>>,
+    /// In offsets.
     backed: RangeSet<u64>,
 }
 
-/// Bytes that a plan must work around.
+/// Offsets that a plan must work around.
 struct Occupant {
     span: Range<u64>,
-    /// The block that has those bytes. The planned capture may free it.
+    /// The block that has those bytes, if a planned capture frees it.
     block: Option<BlockId>,
     /// The number of the graph whose output that block is.
     graph: Option<u64>,
 }
 
 impl Region {
-    /// `None` if the pool is made of segments. A region that is yet to be reserved has room for `bytes`.
-    fn of(core: &Core, lane: &PoolLane, bytes: u64) -> Option<Self> {
-        let memory = lane.memory();
+    /// The region as `captures` would find it, or `None` if the pool is made of segments. A region that is yet to
+    /// be reserved has room for all their blocks.
+    fn of(core: &Core, lane: &mut PoolLane, captures: &[&Lifetimes]) -> Option<Self> {
+        let PoolParts { memory, pool, .. } = lane.parts();
         if memory.backing() != Backing::Virtual {
             return None;
         }
+        let bytes: u64 = captures.iter().map(|lifetimes| lifetimes.bytes()).sum();
         let len = bytes.min(core.device().capacity()).next_multiple_of(PAGE);
         let mut region = Self {
             addresses: 0..len.max(core.region_len(LARGE)),
             occupants: Vec::new(),
-            touched: Vec::new(),
-            backed: RangeSet::new(),
+            touched: Coverage::default(),
+            feeders: AHashMap::new(),
+            backed: backed_offsets(memory),
         };
         let Some(addresses) = memory.first_region(LARGE) else { return Some(region) };
-        region.addresses = addresses;
+        region.addresses = addresses.clone();
 
-        let pool = lane.pool();
-        for (slot, block) in memory.occupying() {
-            let graph = pool.captured().get(slot).map(|captured| captured.graph());
-            region.add_occupant(&block.span(), Some(memory.id(slot)), graph);
+        // Only the blocks that will be freed have to be told apart. The rest lie in a few long runs.
+        let freed: AHashSet<_> =
+            captures.iter().flat_map(|lifetimes| lifetimes.freed.keys()).collect();
+        let mut not_fixed = memory.unoccupied(LARGE);
+        for &id in freed {
+            if let Some(block) = memory.still_occupying(id) {
+                let graph = pool.captured().get(id.slot).map(|captured| captured.graph());
+                region.add_occupant(&block.span(), Some(id), graph);
+                not_fixed.insert(block.span());
+            }
         }
         let read =
             pool.recording().into_iter().flat_map(|open| open.branches().off_limits().clone());
-        for span in memory.lent_spans().chain(read) {
+        for span in not_fixed.gaps(&addresses).chain(memory.lent_spans()).chain(read) {
             region.add_occupant(&span, None, None);
         }
-        for graph in pool.graphs().all() {
-            region.add_footprint(Some(graph.number), &graph.footprint);
-        }
-        region.backed =
-            memory.chunks_of(LARGE).filter_map(|chunk| region.offsets(&chunk.span)).collect();
+
+        let feeders = region.occupants.iter().filter_map(|occupant| occupant.graph);
+        let footprint = |number| Some((number, pool.graphs().get(number)?.footprint.clone()));
+        region.feeders =
+            feeders.collect::<AHashSet<_>>().into_iter().filter_map(footprint).collect();
+        region.touched = pool.graphs_mut().coverage().clone();
+        region.feeders.values().for_each(|footprint| region.touched.remove(footprint));
         Some(region)
     }
 
@@ -79,22 +93,15 @@ impl Region {
         }
     }
 
-    fn add_footprint(&mut self, graph: Option<u64>, footprint: &RangeSet<u64>) {
-        for addresses in footprint.iter() {
-            if let Some(span) = self.offsets(addresses) {
-                self.touched.push((graph, span));
-            }
-        }
-    }
-
     fn len(&self) -> u64 {
         self.addresses.end - self.addresses.start
     }
 
-    /// The offsets of `span`, if it starts in the region.
+    /// The offsets of the part of `span` that is in the region, if any is.
     fn offsets(&self, span: &Range<u64>) -> Option<Range<u64>> {
         let Range { start, end } = self.addresses;
-        self.addresses.contains(&span.start).then(|| span.start - start..span.end.min(end) - start)
+        (span.start < end && start < span.end)
+            .then(|| span.start.max(start) - start..span.end.min(end) - start)
     }
 
     /// The offsets of each item of `lifetimes`. With `outputs_apart`, outputs keep clear of other graphs.
@@ -106,18 +113,27 @@ impl Region {
         // A graph whose outputs this one frees has to run just before it anyway, so the two can share.
         let freed = self.occupants.iter().filter(|occupant| life_of(occupant).is_some());
         let feeders: AHashSet<_> = freed.filter_map(|occupant| occupant.graph).collect();
-        let is_feeder = |graph: &Option<u64>| graph.is_some_and(|graph| feeders.contains(&graph));
-        let shared = self.touched.iter().filter(|(graph, _)| outputs_apart && !is_feeder(graph));
+        let others = self.feeders.iter().filter(|(graph, _)| !feeders.contains(graph));
+        let touched =
+            self.touched.spans().chain(others.flat_map(|(_, footprint)| footprint.iter()));
+        let shared = touched.filter(|_| outputs_apart).filter_map(|span| self.offsets(span));
         let space = Space {
             len: self.len(),
             occupants: occupants.chain(off_limits).collect(),
-            shared: shared.map(|(_, span)| span.clone()).collect(),
+            shared: shared.collect(),
         };
         let offsets = plan::plan(&lifetimes.items, &space)?.into_iter();
         Some(
             offsets.zip(&lifetimes.items).map(|(offset, item)| offset..offset + item.len).collect(),
         )
     }
+}
+
+/// The offsets in the first region that have memory behind them.
+fn backed_offsets(memory: &Memory) -> RangeSet<u64> {
+    let Some(region) = memory.first_region(LARGE) else { return RangeSet::new() };
+    let chunks = memory.chunks_of(LARGE).filter(|chunk| region.contains(&chunk.span.start));
+    chunks.map(|chunk| chunk.span.start - region.start..chunk.span.end - region.start).collect()
 }
 
 /// The whole pages that cover `spans`.
@@ -135,7 +151,7 @@ fn shifted(span: &Range<u64>, by: u64) -> Range<u64> {
 
 /// Gives the pool's open capture a plan. See [`Recorder::follow`](super::Recorder::follow).
 pub(super) fn follow(pool: &PoolHandle, lifetimes: &Lifetimes, outputs_apart: bool) -> Result<()> {
-    let region = Region::of(pool.core(), &pool.lock(), lifetimes.bytes());
+    let region = Region::of(pool.core(), &mut pool.lock(), &[lifetimes]);
     let Some(region) = region else { return Ok(()) };
     let spans = region.place(lifetimes, outputs_apart).unwrap_or_default();
     let pages = pages_under(&spans);
@@ -168,7 +184,7 @@ fn back(
 ) -> Result<Option<u64>> {
     let core = pool.core();
     let missing_from = |lane: &PoolLane| -> RangeSet<u64> {
-        let backed = Region::of(core, lane, 0).map(|region| region.backed).unwrap_or_default();
+        let backed = backed_offsets(lane.memory());
         pages.iter().flat_map(|span| backed.gaps(span).collect::<Vec<_>>()).collect()
     };
     let missing = total(&missing_from(&pool.lock()));
@@ -206,11 +222,11 @@ pub(crate) struct Prospect<'a> {
 
 /// What a pool that has just been trimmed will reserve, once `prospects` have been captured in order.
 pub(crate) fn estimate(pool: &PoolHandle, prospects: &[Prospect<'_>]) -> Result<Estimate> {
-    let lane = pool.lock();
+    let mut lane = pool.lock();
     lane.refuse_recording()?;
     lane.refuse_asleep()?;
-    let bytes = prospects.iter().map(|prospect| prospect.lifetimes.bytes()).sum();
-    let mut region = Region::of(pool.core(), &lane, bytes)
+    let captures: Vec<_> = prospects.iter().map(|prospect| prospect.lifetimes).collect();
+    let mut region = Region::of(pool.core(), &mut lane, &captures)
         .ok_or(Error::WrongBacking { action: "plan", needs: Backing::Virtual })?;
     let mut footprints = footprints(&lane);
     drop(lane);
@@ -231,7 +247,7 @@ pub(crate) fn estimate(pool: &PoolHandle, prospects: &[Prospect<'_>]) -> Result<
 
         let mut footprint = lifetimes.reads.clone();
         footprint.extend(spans.iter().map(|span| shifted(span, region.addresses.start)));
-        region.add_footprint(None, &footprint);
+        region.touched.add(&footprint);
         footprints.push((name.to_owned(), footprint));
     }
     let reserved_bytes = pool.counters().reserved() + total(&region.backed) - backed_before;

@@ -95,7 +95,8 @@ impl Core {
     /// Decides which pool a request is for, and whether its block is guarded.
     fn route<'a>(&self, mut request: Request, stream: &'a Stream) -> Result<RoutedRequest<'a>> {
         let routes = self.shared.routes();
-        let capture = if stream.runs()? { None } else { stream.capture_id()? };
+        // Asking which capture a stream is in costs more than asking whether it is in one.
+        let capture = if !routes.any() && stream.runs()? { None } else { stream.capture_id()? };
         // A warm-up runs for real, so to it a persistent block is just an ordinary one.
         let target = if capture.is_none() && is_persistent() {
             None

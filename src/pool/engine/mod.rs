@@ -5,17 +5,14 @@
 //! [sleep](mod@sleep).
 
 mod allocate;
-mod borrow;
 mod grow;
 mod guard_checks;
 mod handles;
 mod lanes;
-mod out_of_memory;
 mod persistent;
 mod reclaim;
 mod registry;
 mod sleep;
-mod take_over;
 
 use std::sync::Arc;
 

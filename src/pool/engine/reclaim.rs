@@ -2,7 +2,7 @@
 
 use super::{Core, GrowthGuard, guard_checks};
 use crate::device::{DeviceResult, Patience};
-use crate::pool::lane::{Lane, LaneRef, directory, unpin};
+use crate::pool::lane::{Lane, LaneRef, PoolParts, directory, unpin};
 use crate::pool::memory::{Chunk, Streams, Waitlist};
 use crate::pool::options::Backing;
 use crate::pool::private::{GraphMemory, PrivatePool};
@@ -169,7 +169,9 @@ pub(crate) fn finish_frees(lane: LaneRef, patience: Patience) -> DeviceResult<()
 pub(crate) fn retire_graphs(lane: LaneRef, patience: Patience) -> DeviceResult<()> {
     let mut pins = Vec::new();
     let retire = |lane: &mut Lane, graph: GraphMemory| {
-        lane.memory_mut().stop_holding(&graph.footprint);
+        if let Some(PoolParts { memory, pool, .. }) = lane.as_pool() {
+            pool.graphs_mut().retire(memory, &graph);
+        }
         lane.shared().guard_log().expire(graph.tags);
         for value in graph.kept {
             lane.shared().device().drop_later(value);

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::out_of_memory::explain;
+use super::grow::explain;
 use super::{Core, Goal, GrowthGuard, registry, trim_orphans};
 use crate::device::{DeviceErrorKind, Patience, Stream};
 use crate::pool::lane::{Lane, LaneGuard, LaneRef};

@@ -24,21 +24,20 @@ pub(crate) fn take_cached<const RAW: bool>(
     bytes: usize,
     stream: &Stream,
 ) -> Option<Taken> {
+    let (key, is_recording) = (stream.key(), shared.routes().any());
     if !(1..=MAX_LEN).contains(&(bytes as u64))
+        || (is_recording && !shared.routes().is_bystander(key))
         || stream.device() != shared.device()
         // Someone may have begun a capture without attaching a pool.
         || !matches!(stream.runs(), Ok(true))
     {
         return None;
     }
-    let key = stream.key();
     let lane = directory::recent_lane_for(shared.id(), key)?;
-    let (address, slot) = if !shared.routes().any() {
-        take_locked::<RAW, false>(lane, key, bytes)?
-    } else if shared.routes().is_bystander(key) {
+    let (address, slot) = if is_recording {
         take_locked::<RAW, true>(lane, key, bytes)?
     } else {
-        return None;
+        take_locked::<RAW, false>(lane, key, bytes)?
     };
     Some((BlockRef { lane, slot }, address.get()))
 }

@@ -9,7 +9,7 @@ use std::num::NonZeroU64;
 use rangemap::RangeSet;
 
 use super::{Lane, PoolParts, Taken, Target};
-use crate::device::{CaptureStatus, Stream};
+use crate::device::{BoundStream, CaptureStatus, Patience, Stream};
 use crate::history::{Context, Stack};
 use crate::pool::guards::wait_for_poison;
 use crate::pool::memory::{BlockId, KeptStack, Missing, Moved, Request, SavedBytes, Slot};
@@ -252,6 +252,16 @@ impl Lane {
     /// The spans whose chunks must be kept even if they are free, apart from those that graphs hold.
     pub(crate) fn must_stay_mapped(&self) -> RangeSet<u64> {
         self.private().map(|pool| pool.must_stay_mapped(&self.memory)).unwrap_or_default()
+    }
+
+    /// Lets go of the streams that can get no more work and have run all that they had. This visits every block.
+    pub(crate) fn forget_finished_streams(&mut self) {
+        let is_finished = |stream: &BoundStream| stream.is_finished(Patience::Brief);
+        self.tenancies.forget_streams(is_finished);
+        self.memory.forget_users(is_finished);
+        if let Some(parts) = self.as_pool() {
+            parts.pool.order_mut().forget_finished_readers();
+        }
     }
 
     /// Memory is short, so each feature gives up what it would like to keep but can do without.

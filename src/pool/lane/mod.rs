@@ -9,7 +9,6 @@ mod fast_path;
 mod free;
 mod history;
 mod hooks;
-mod passing;
 mod reference;
 mod regions;
 mod routes;
@@ -29,12 +28,13 @@ use regions::IdlePolicy;
 pub(crate) use routes::{Match, Pin, Reason, Route, Routes, Target};
 pub(crate) use shared::Shared;
 use tenancies::Tenancies;
+pub(crate) use tenancies::{Activity, Offer};
 
 use super::guards::{GuardLog, LaneGuards};
-use super::memory::{FreeSpanUsers, Memory, Slot, Streams, Validity};
+use super::memory::{FreeSpanUsers, Memory, Request, Slot, Streams, Validity};
 use super::options::{Backing, Checks};
 use super::private::{PrivatePool, Recording};
-use crate::device::{BoundStream, Stream, StreamKey};
+use crate::device::{BoundStream, Patience, Stream, StreamKey};
 use crate::history::{Source, Tape};
 use crate::sync::Moment;
 use crate::{Error, Result};
@@ -323,6 +323,32 @@ impl Lane {
         let number = self.this.number();
         let pool = self.private().map_or((0, 0), |pool| pool.id().unwrap_or((number, number)));
         Source { tape: number, stream, pool }
+    }
+}
+
+/// Passing to another stream.
+impl Lane {
+    /// See [`Tenancies::offer`].
+    pub(crate) fn offer(&self, request: Request, own_growth: Option<u64>) -> Option<Offer> {
+        let home = self.home().filter(|_| !self.history.is_held_paused())?;
+        self.tenancies.offer(&self.memory, home.is_abandoned(), request, own_growth)
+    }
+
+    /// `None` while some thread may be queueing a guard check on the home stream.
+    pub(crate) fn activity(&self) -> Option<Activity> {
+        (!self.guards.is_checking()).then(|| Activity::of(&self.memory))
+    }
+
+    /// Makes `stream` the lane's home. The old one must have been idle at some time since the lane's last
+    /// [activity](Self::activity).
+    pub(crate) fn pass_to(&mut self, stream: &Stream) {
+        let Role::Stream { home } = &mut self.role else { return };
+        let former = home.replace(stream.bind()).filter(|home| !home.is_finished(Patience::None));
+        self.shared.note_passed_lane();
+        self.tenancies.end(former, &self.memory);
+        self.idle_policy = IdlePolicy::Untested;
+        let stream = self.source().stream;
+        self.history.tape_mut().move_to(stream);
     }
 }
 

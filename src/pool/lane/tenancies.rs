@@ -1,4 +1,9 @@
-//! What a lane remembers of the streams that have been its home.
+//! When a lane of the default pool may pass to another stream, and what it remembers of its earlier homes.
+//!
+//! Passing a lane on takes some microseconds, which is a hundred cached allocations. So a stream that is
+//! still in use loses its lane only between *turns*: when it has worked through a good deal of memory there,
+//! and has freed most of that again. Streams whose work overlaps do not get to that point together, and each
+//! soon has a lane of its own.
 //!
 //! A block can be used on the stream that allocated it without our being told. When a lane passes to another
 //! stream, its blocks are *inherited*: each still has to wait for the stream that it came from. Serial numbers
@@ -7,7 +12,40 @@
 use std::collections::BTreeMap;
 
 use crate::device::BoundStream;
-use crate::pool::memory::Memory;
+use crate::pool::memory::{Memory, Request, Search};
+
+/// The fewest bytes that are worth passing between streams that are both in use.
+const MIN_TURN: u64 = 8 << 20;
+
+/// How many times as many bytes a turn must have freed as it has left live.
+const FREED_PER_LIVE: u64 = 4;
+
+/// What a stream would gain from a lane. Better offers compare as greater.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Offer {
+    fits: bool,
+    /// No stream will miss the lane.
+    pub is_abandoned: bool,
+    cached: u64,
+}
+
+/// Changes whenever the home stream may have queued work on bytes that are free, or soon will be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Activity {
+    serial: u64,
+    live: u64,
+    blocks: usize,
+}
+
+impl Activity {
+    pub(super) fn of(memory: &Memory) -> Self {
+        Self {
+            serial: memory.serial(),
+            live: memory.counters().live().blocks,
+            blocks: memory.block_count(),
+        }
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Tenancies {
@@ -17,9 +55,10 @@ pub(super) struct Tenancies {
     inherited: usize,
     /// The earlier homes that have blocks here and may have work, by the serial number of their first block.
     former: BTreeMap<u64, Tenancy>,
-    /// The lane's turnover and its live bytes when its present home got it.
+    /// The bytes of the inherited blocks that are live.
+    inherited_live: u64,
+    /// The lane's turnover when its present home got it.
     turnover_before: u64,
-    live_before: u64,
 }
 
 struct Tenancy {
@@ -27,12 +66,6 @@ struct Tenancy {
     last_serial: u64,
     /// How many of its blocks are still there.
     blocks: usize,
-}
-
-/// What a lane's present home has done with it, in bytes.
-pub(super) struct Turn {
-    pub freed: u64,
-    pub live: u64,
 }
 
 impl Tenancies {
@@ -51,9 +84,27 @@ impl Tenancies {
         self.former.values().map(|tenancy| &tenancy.stream)
     }
 
-    pub(super) fn turn(&self, memory: &Memory) -> Turn {
-        let live = memory.counters().live().len.saturating_sub(self.live_before);
-        Turn { freed: (memory.turnover() - self.turnover_before).saturating_sub(live), live }
+    /// What the lane offers a stream that needs room for `request`, if its home `is_abandoned` or is between
+    /// turns. If that stream has a lane already, `own_growth` is how many bytes that one would have to grow by.
+    pub(super) fn offer(
+        &self,
+        memory: &Memory,
+        is_abandoned: bool,
+        request: Request,
+        own_growth: Option<u64>,
+    ) -> Option<Offer> {
+        let cached = memory.free_bytes();
+        let live = memory.counters().live().len - self.inherited_live;
+        let freed = memory.turnover() - self.turnover_before - live;
+        let is_between_turns =
+            cached.min(freed + request.len()) >= MIN_TURN.max(FREED_PER_LIVE * live);
+        if !is_abandoned && !is_between_turns {
+            return None;
+        }
+        let fits = memory.find_free(request.arena(), request.len()).is_some();
+        let growth = || memory.growth_for(request, Search::Quick).bytes;
+        let beats = |own| cached >= MIN_TURN && (fits || growth() < own);
+        own_growth.is_none_or(beats).then_some(Offer { fits, is_abandoned, cached })
     }
 
     /// Makes all the blocks of `memory` inherited. The newest will wait for `home`, if that is given.
@@ -66,12 +117,12 @@ impl Tenancies {
         self.inherited_through = memory.serial();
         self.inherited = memory.block_count();
         self.turnover_before = memory.turnover();
-        self.live_before = memory.counters().live().len;
+        self.inherited_live = memory.counters().live().len;
     }
 
     /// Notes that an inherited block of `len` bytes has been freed.
     pub(super) fn freed(&mut self, len: u64) {
-        self.live_before -= len;
+        self.inherited_live -= len;
     }
 
     /// Notes that the block with this serial number is about to become vacant.

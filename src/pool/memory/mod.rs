@@ -22,7 +22,7 @@ use std::ops::{Index, Range};
 
 use addresses::Addresses;
 use arena::Arena;
-pub(crate) use arena::{Chunk, Grown, Growth, Pace};
+pub(crate) use arena::{Chunk, Grown, Growth, Pace, Search};
 use asleep::SleepState;
 pub(crate) use asleep::{Missing, SavedBytes};
 use block::Blocks;
@@ -121,6 +121,11 @@ impl Memory {
     #[inline]
     pub(crate) fn owned(&self, id: BlockId) -> Option<&Block> {
         Some(&self[id.slot]).filter(|block| block.serial == id.serial && block.owners > 0)
+    }
+
+    /// The block `id`, if it has its bytes to itself. The id may be from any lane.
+    pub(crate) fn still_occupying(&self, id: BlockId) -> Option<&Block> {
+        self.blocks.get(id.slot).filter(|block| block.serial == id.serial && block.is_occupying())
     }
 
     pub(crate) fn live(&self) -> impl Iterator<Item = (Slot, &Block)> {

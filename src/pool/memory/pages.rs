@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-use super::{Chunk, Grown, Growth, LARGE, Memory, Pace, Request, Slot};
+use super::{Chunk, Grown, Growth, LARGE, Memory, Pace, Request, Search, Slot};
 use crate::device::{Device, DeviceResult};
 use crate::pool::options::Backing;
 
@@ -49,8 +49,14 @@ impl Memory {
     }
 
     /// The cheapest way to make room for `request`, when no free span fits it.
-    pub(crate) fn growth_for(&self, request: Request) -> Growth {
-        self.arenas[request.arena()].growth_for(request.len())
+    pub(crate) fn growth_for(&self, request: Request, search: Search) -> Growth {
+        self.arenas[request.arena()].growth_for(request.len(), search)
+    }
+
+    /// The addresses of `arena` that no block has, whether they are backed or not.
+    pub(crate) fn unoccupied(&self, arena: usize) -> RangeSet<u64> {
+        let arena = &self.arenas[arena];
+        arena.heap.free_spans(0).chain(arena.gaps()).map(|node| arena.heap.span(node)).collect()
     }
 
     /// The way to back exactly `pages`, if none of them is backed yet.

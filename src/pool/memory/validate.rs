@@ -150,7 +150,7 @@ pub(crate) mod fixtures {
         let counters =
             LaneCounters::open(Counters::new(Extent::Pool), Counters::new(Extent::Device));
         let mut memory = Memory::new(Backing::Virtual, counters);
-        let growth = memory.arenas[SMALL].growth_for(pages * PAGE);
+        let growth = memory.arenas[SMALL].growth_for(pages * PAGE, super::super::Search::Quick);
         memory.grow(device, SMALL, growth, Pace::new(16 * PAGE, 0)).1.unwrap();
         memory
     }

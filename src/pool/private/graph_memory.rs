@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use super::Writer;
+use super::{Coverage, Writer};
 use crate::device::BoundStream;
 use crate::pool::memory::{Memory, Slot, Waitlist};
 use crate::sync::{Mutex, rank};
@@ -56,6 +56,8 @@ pub(crate) struct Graphs {
     ended: EndedLeases,
     /// The graphs that have been dropped, but whose last replay may still be running.
     dropped: Waitlist<GraphMemory>,
+    /// The footprints of all those. It is made when a plan first needs it.
+    coverage: Option<Coverage>,
 }
 
 impl Graphs {
@@ -65,7 +67,30 @@ impl Graphs {
 
     pub(super) fn add(&mut self, memory: &mut Memory, graph: GraphMemory) {
         memory.hold(&graph.footprint);
+        self.coverage.iter_mut().for_each(|coverage| coverage.add(&graph.footprint));
         self.by_number.insert(graph.number, graph);
+    }
+
+    /// Lets go of the footprint of a graph that has been taken from the [dropped](Self::dropped_mut) ones.
+    pub(crate) fn retire(&mut self, memory: &mut Memory, graph: &GraphMemory) {
+        memory.stop_holding(&graph.footprint);
+        self.coverage.iter_mut().for_each(|coverage| coverage.remove(&graph.footprint));
+    }
+
+    /// The bytes that the graphs touch.
+    pub(crate) fn coverage(&mut self) -> &Coverage {
+        let coverage = self.coverage.take().unwrap_or_else(|| {
+            let mut coverage = Coverage::default();
+            self.all().for_each(|graph| coverage.add(&graph.footprint));
+            coverage
+        });
+        self.coverage.insert(coverage)
+    }
+
+    /// The graph with this number, if its memory is still kept.
+    pub(crate) fn get(&self, number: u64) -> Option<&GraphMemory> {
+        let mut dropped = self.dropped.iter().map(|(graph, _)| graph);
+        self.by_number.get(&number).or_else(|| dropped.find(|graph| graph.number == number))
     }
 
     /// Has the graphs whose leases have ended wait for the stream of the pool's last run.
@@ -77,7 +102,7 @@ impl Graphs {
         }
     }
 
-    /// Whoever takes a graph from this list must let go of its footprint, its pins and its tags.
+    /// Whoever takes a graph from this list must [retire](Self::retire) it, and let go of its pins and its tags.
     pub(crate) fn dropped_mut(&mut self) -> &mut Waitlist<GraphMemory> {
         &mut self.dropped
     }

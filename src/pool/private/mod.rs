@@ -5,6 +5,7 @@
 
 mod branches;
 mod captured_blocks;
+mod coverage;
 mod graph_memory;
 mod layout;
 mod overwrites;
@@ -13,13 +14,13 @@ mod recording;
 mod rehearsal;
 mod reuse;
 mod run_order;
-mod vector_clock;
 
 use std::num::NonZeroU64;
 use std::sync::Arc;
 
-pub(crate) use branches::{BranchSet, Branches};
+pub(crate) use branches::{BranchSet, Branches, Clock};
 pub(crate) use captured_blocks::{CapturedBlock, CapturedBlocks};
+pub(crate) use coverage::Coverage;
 pub(crate) use graph_memory::{GraphMemory, Graphs, Lease, PinnedBlock};
 pub(crate) use layout::Layout;
 pub(crate) use overwrites::{Overwrites, Provenance, Writer};
@@ -29,7 +30,6 @@ pub(crate) use recording::{Constant, Ended, HostData, Inputs, Kind, Purpose, Rec
 pub(crate) use rehearsal::Lifetimes;
 use reuse::Reuse;
 pub(crate) use run_order::{RunLock, RunOrder};
-pub(crate) use vector_clock::Clock;
 
 use super::memory::{BlockState, Memory, Request, Slot, Validity, ensure};
 use crate::device::{BoundStream, Stream};

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use rangemap::RangeSet;
 
+use super::coverage::include;
 use super::rehearsal::{Lifetimes, Log};
 use super::reuse::{Asker, Reuse};
 use super::{
@@ -251,13 +252,13 @@ impl Recording {
             overwrites.written_by_warm_up(slot, span, run);
         } else if self.kind == Kind::Own {
             overwrites.written_by_each_replay(slot, &self.writer);
-            self.bytes.writes.insert(span);
+            include(&mut self.bytes.writes, span);
         }
     }
 
     /// Adds `span` to the bytes that the recording uses.
     pub(crate) fn touch(&mut self, span: Range<u64>) {
-        self.bytes.footprint.insert(span);
+        include(&mut self.bytes.footprint, span);
     }
 
     pub(crate) fn touches(&self, address: u64) -> bool {

@@ -21,6 +21,9 @@ pub(super) struct Reuse {
     parked: BTreeMap<Awaited, BTreeMap<(usize, u64), Slot>>,
 }
 
+/// With more queues of parked bytes than this, an allocation looks through other branches' only if it must.
+const FEW_QUEUES: usize = 8;
+
 #[derive(Default)]
 enum Rule {
     /// For captures and warm-ups: bytes that one [branch](Branches) has freed go to another only once
@@ -92,15 +95,47 @@ impl Reuse {
         planned: Option<PlannedSpan>,
         asker: &Asker,
     ) -> Option<Slot> {
-        self.put_back_available(memory, branches, asker);
-        if let Some(PlannedSpan { arena, span }) = planned
-            && span.end - span.start == request.len()
-            && self.obstacle(branches, &span, asker).is_none()
-            && let Some(free) = memory.find_free_around(arena, &span)
-        {
-            self.note_taken(branches, span.clone(), asker);
-            return Some(memory.set_aside(free, span));
+        if self.parked.len() > FEW_QUEUES {
+            self.put_back_own(memory, asker);
+            let taken = match &planned {
+                Some(planned) => self.take_planned(memory, branches, request, planned, asker),
+                None => self.take_any(memory, branches, request, asker),
+            };
+            if taken.is_some() {
+                return taken;
+            }
         }
+        self.put_back_available(memory, branches, asker);
+        let taken = planned
+            .and_then(|planned| self.take_planned(memory, branches, request, &planned, asker));
+        taken.or_else(|| self.take_any(memory, branches, request, asker))
+    }
+
+    fn take_planned(
+        &mut self,
+        memory: &mut Memory,
+        branches: &mut Branches,
+        request: Request,
+        PlannedSpan { arena, span }: &PlannedSpan,
+        asker: &Asker,
+    ) -> Option<Slot> {
+        if span.end - span.start != request.len() || self.obstacle(branches, span, asker).is_some()
+        {
+            return None;
+        }
+        let free = memory.find_free_around(*arena, span)?;
+        self.note_taken(branches, span.clone(), asker);
+        Some(memory.set_aside(free, span.clone()))
+    }
+
+    /// Parks the free spans that `asker` may not have, until it comes to one that it may.
+    fn take_any(
+        &mut self,
+        memory: &mut Memory,
+        branches: &mut Branches,
+        request: Request,
+        asker: &Asker,
+    ) -> Option<Slot> {
         loop {
             let free = memory.find_free(request.arena(), request.len())?;
             let wanted = free.span.start..free.span.start + request.len();
@@ -127,6 +162,7 @@ impl Reuse {
             return Some(Obstacle { span: span.clone(), awaited: Awaited::End, release: None });
         }
         match &self.rule {
+            Rule::AfterJoin if !branches.has_forked() => None,
             Rule::AfterJoin => {
                 let (span, release) = branches
                     .releases_in(wanted)
@@ -150,6 +186,17 @@ impl Reuse {
         match &mut self.rule {
             Rule::AfterJoin => branches.reused(span),
             Rule::FirstStream(owners) => owners.insert(span, asker.stream),
+        }
+    }
+
+    /// Returns to the heap the parked spans that only the asker's own branch or stream has used.
+    fn put_back_own(&mut self, memory: &mut Memory, asker: &Asker) {
+        let own = match self.rule {
+            Rule::AfterJoin => Awaited::Join(BranchSet::from_elem(asker.branch, 1)),
+            Rule::FirstStream(_) => Awaited::Stream(asker.stream),
+        };
+        for slot in self.parked.remove(&own).into_iter().flat_map(BTreeMap::into_values) {
+            memory.put_back(slot);
         }
     }
 

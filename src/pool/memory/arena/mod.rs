@@ -1,12 +1,13 @@
 //! A heap whose free spans are all backed by device memory.
 
 mod chunks;
+mod gaps;
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub(crate) use chunks::Chunk;
 use chunks::Chunks;
+use gaps::Gaps;
 
 use super::LaneCounters;
 use crate::device::{Device, DeviceResult, PAGE};
@@ -14,6 +15,17 @@ use crate::heap::{Heap, NodeId};
 use crate::pool::options::Backing;
 
 const MAX_CHUNK: u64 = 32 << 20;
+
+/// A quick search looks at all of an arena's gaps if it has no more than this many.
+const FEW_GAPS: usize = 48;
+
+/// How hard to look for the cheapest growth.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Search {
+    /// Among a bounded number of likely gaps.
+    Quick,
+    Thorough,
+}
 
 /// How much an arena takes from the device at a time.
 #[derive(Clone, Copy)]
@@ -42,8 +54,7 @@ pub(super) struct Arena {
     pub heap: Heap,
     pub chunks: Chunks,
     backing: Backing,
-    /// By start.
-    gaps: BTreeMap<u64, NodeId>,
+    gaps: Gaps,
     /// The ranges of addresses that have been reserved, oldest first. Segments are not listed.
     regions: Vec<Range<u64>>,
 }
@@ -72,7 +83,7 @@ impl Arena {
             heap: Heap::new(),
             chunks: Chunks::default(),
             backing,
-            gaps: BTreeMap::new(),
+            gaps: Gaps::default(),
             regions: Vec::new(),
         }
     }
@@ -90,20 +101,20 @@ impl Arena {
     }
 
     pub(super) fn gaps(&self) -> impl ExactSizeIterator<Item = NodeId> {
-        self.gaps.values().copied()
+        self.gaps.iter()
     }
 
     /// Adds a region of at least `len` addresses, and returns the gap that covers it.
     pub(super) fn reserve(&mut self, device: &Device, len: u64) -> DeviceResult<NodeId> {
         let span = device.reserve(len.next_multiple_of(PAGE))?;
         let gap = self.heap.add_region(span.clone());
-        self.gaps.insert(span.start, gap);
+        self.gaps.insert(gap, span.clone());
         self.regions.push(span);
         Ok(gap)
     }
 
     /// The cheapest way to get a free span of `len` bytes, when the heap has none.
-    pub(super) fn growth_for(&self, len: u64) -> Growth {
+    pub(super) fn growth_for(&self, len: u64, search: Search) -> Growth {
         let in_gap = |gap: NodeId| {
             let [free_below, free_above] = self.heap.free_beside(gap);
             let span = self.heap.span(gap);
@@ -112,13 +123,19 @@ impl Arena {
             let bytes = missing.next_multiple_of(PAGE).min(room);
             (missing <= room + free_above).then_some(Growth { gap: Some(gap), skip: 0, bytes })
         };
-        let cheapest = self.gaps().filter_map(in_gap).min_by_key(|growth| growth.bytes);
+        let bytes = |growth: &Growth| growth.bytes;
+        let cheapest = if search == Search::Thorough || self.gaps().len() <= FEW_GAPS {
+            self.gaps().filter_map(in_gap).min_by_key(bytes)
+        } else {
+            self.gaps.likely_for(len, FEW_GAPS / 3).filter_map(in_gap).min_by_key(bytes)
+        };
         cheapest.unwrap_or(Growth { gap: None, skip: 0, bytes: len.next_multiple_of(PAGE) })
     }
 
     /// The way to back exactly `pages`, if they lie in one gap.
     pub(super) fn growth_at(&self, pages: Range<u64>) -> Option<Growth> {
-        let (&start, &gap) = self.gaps.range(..=pages.start).next_back()?;
+        let gap = self.gaps.last_from(pages.start)?;
+        let start = self.heap.span(gap).start;
         let growth =
             Growth { gap: Some(gap), skip: pages.start - start, bytes: pages.end - pages.start };
         (pages.end <= self.heap.span(gap).end).then_some(growth)
@@ -165,9 +182,10 @@ impl Arena {
     fn fill_gap(&mut self, gap: NodeId, part: Range<u64>) {
         let whole = self.heap.span(gap);
         let node = if part.start == whole.start {
-            self.gaps.remove(&whole.start);
+            self.gaps.remove(whole.start);
             gap
         } else {
+            self.gaps.insert(gap, whole.start..part.start);
             self.heap.split(gap, part.start - whole.start)
         };
         if part.end < whole.end {
@@ -216,14 +234,14 @@ impl Arena {
     /// Makes a used span a gap, and joins it to the gaps beside it.
     fn add_gap(&mut self, node: NodeId) {
         let span = self.heap.span(node);
-        if let Some(&above) = self.gaps.get(&span.end)
+        if let Some(above) = self.gaps.starting_at(span.end)
             && self.heap.below(above) == Some(node)
         {
-            self.gaps.remove(&span.end);
+            self.gaps.remove(span.end);
             self.heap.join(node, above);
         }
         match self.heap.below(node) {
-            Some(below) if self.gaps.contains_key(&self.heap.span(below).start) => {
+            Some(below) if self.gaps.starting_at(self.heap.span(below).start).is_some() => {
                 self.heap.join(below, node);
                 self.note_gap(below);
             }
@@ -232,7 +250,7 @@ impl Arena {
     }
 
     fn note_gap(&mut self, gap: NodeId) {
-        self.gaps.insert(self.heap.span(gap).start, gap);
+        self.gaps.insert(gap, self.heap.span(gap));
         if self.heap.is_highest(gap) {
             self.heap.set_frontier(gap);
         }
@@ -245,7 +263,7 @@ impl Arena {
 
     /// Notes that an empty region's addresses have been given back, if it was this arena's.
     pub(super) fn forget_region(&mut self, region: &Range<u64>) {
-        if let Some(gap) = self.gaps.remove(&region.start) {
+        if let Some(gap) = self.gaps.remove(region.start) {
             self.regions.retain(|other| other != region);
             self.heap.remove_region(gap);
             self.heap.forget_signposts();

@@ -16,29 +16,40 @@ use crate::device::{Dependency, DeviceResult, Node, Nodes, Stream};
 /// extends one, whose later nodes may then never be known to have finished. That costs reuse, and no safety.
 const MAX_CHAINS_FOR_OVERLAPS: usize = 64;
 
-/// A set of nodes, as the length of a prefix of each chain.
+/// A set of nodes, as the length of a prefix of each chain that it has any of. They are in order of chain.
 #[derive(Clone, Default)]
-struct Prefixes(SmallVec<[u32; 4]>);
+struct Prefixes(SmallVec<[(u32, u32); 2]>);
 
 impl Prefixes {
     fn add(&mut self, other: &Self) {
-        self.0.resize(self.0.len().max(other.0.len()), 0);
-        for (ours, &theirs) in self.0.iter_mut().zip(&other.0) {
+        for (chain, theirs) in other.iter() {
+            let ours = self.count_mut(chain);
             *ours = theirs.max(*ours);
         }
     }
 
     fn includes(&self, other: &Self) -> bool {
-        other.0.iter().enumerate().all(|(chain, &theirs)| theirs <= self.count(chain))
+        other.iter().all(|(chain, theirs)| theirs <= self.count(chain))
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (usize, u32)> {
+        self.0.iter().map(|&(chain, count)| (chain as usize, count))
+    }
+
+    fn position(&self, chain: usize) -> Result<usize, usize> {
+        self.0.binary_search_by_key(&chain, |&(chain, _)| chain as usize)
     }
 
     fn count(&self, chain: usize) -> u32 {
-        self.0.get(chain).copied().unwrap_or(0)
+        self.position(chain).map_or(0, |index| self.0[index].1)
     }
 
-    fn set(&mut self, chain: usize, count: u32) {
-        self.0.resize(self.0.len().max(chain + 1), 0);
-        self.0[chain] = count;
+    fn count_mut(&mut self, chain: usize) -> &mut u32 {
+        let index = self.position(chain).unwrap_or_else(|index| {
+            self.0.insert(index, (chain as u32, 0));
+            index
+        });
+        &mut self.0[index].1
     }
 }
 
@@ -69,7 +80,7 @@ impl Clock {
 
     /// How many nodes come before this point.
     pub(crate) fn len(&self) -> usize {
-        self.nodes.0.iter().map(|&count| count as usize).sum()
+        self.nodes.iter().map(|(_, count)| count as usize).sum()
     }
 }
 
@@ -97,7 +108,7 @@ impl NodeClocks {
             let mut clock = self.after(&dependencies);
             let chain = self.chain_for(&clock);
             self.chains[chain] += 1;
-            clock.nodes.set(chain, self.chains[chain]);
+            *clock.nodes.count_mut(chain) = self.chains[chain];
             self.placed.insert(node, Placed { chain, clock });
         }
         Ok(self.after(&found.frontier))
@@ -107,7 +118,7 @@ impl NodeClocks {
     fn chain_for(&mut self, clock: &Clock) -> usize {
         let is_crowded = self.chains.len() >= MAX_CHAINS_FOR_OVERLAPS;
         let whole_in = |set: &Prefixes| {
-            (0..self.chains.len()).find(|&chain| set.count(chain) == self.chains[chain])
+            set.iter().find(|&(chain, count)| count == self.chains[chain]).map(|(chain, _)| chain)
         };
         let found =
             whole_in(&clock.finished).or_else(|| whole_in(&clock.nodes).filter(|_| is_crowded));
@@ -127,7 +138,7 @@ impl NodeClocks {
             let Placed { chain, clock } = &self.placed[&edge.node];
             let position = clock.nodes.count(*chain);
             if point.finished.count(*chain) + 1 == position {
-                point.finished.set(*chain, position);
+                *point.finished.count_mut(*chain) = position;
             }
         }
         point

@@ -4,13 +4,17 @@
 //! their order is read from the graph itself. While a capture has one stream, nothing here asks
 //! anything of the driver.
 
+mod vector_clock;
+
 use std::ops::Range;
 
 use ahash::AHashMap;
 use rangemap::{RangeMap, RangeSet};
 use smallvec::{SmallVec, smallvec};
 
-use super::vector_clock::{Clock, NodeClocks};
+pub(crate) use vector_clock::Clock;
+use vector_clock::NodeClocks;
+
 use crate::device::{Stream, StreamKey};
 use crate::heap::ALIGN;
 
@@ -44,7 +48,8 @@ pub(crate) struct Branches {
     clocks: NodeClocks,
     /// In order of time. The first stands for every free that was made while there was one branch.
     releases: Vec<Release>,
-    /// For each byte that the capture has freed and not reused, an index into `releases`.
+    /// For each byte that the capture has freed and not reused, an index into `releases`. While there is one
+    /// branch, bytes that are reused stay here too, because they will come back with the same index.
     freed: RangeMap<u64, usize>,
     /// The transient outputs and loans that the capture may read, and so must not reuse.
     off_limits: RangeSet<u64>,
@@ -73,6 +78,9 @@ impl Branches {
 
     /// The index of `stream`, which becomes a new branch if it has not been seen before.
     pub(crate) fn branch_of(&mut self, stream: &Stream) -> usize {
+        if self.is_origin(stream) {
+            return ORIGIN;
+        }
         let next = self.streams.len();
         let branch = *self.indices.entry(stream.key()).or_insert(next);
         if branch == next {
@@ -86,6 +94,10 @@ impl Branches {
 
     pub(super) fn is_origin(&self, stream: &Stream) -> bool {
         self.streams.first().is_some_and(|&(origin, _)| origin == stream.key())
+    }
+
+    pub(super) fn has_forked(&self) -> bool {
+        self.streams.len() > 1
     }
 
     pub(crate) fn all(&self) -> BranchSet {
@@ -109,11 +121,7 @@ impl Branches {
 
     /// Like [`read`](Self::read), but with one branch nothing needs ordering, so nothing is read.
     pub(super) fn now(&mut self, branch: usize) -> Clock {
-        if self.streams.len() > 1 {
-            self.read(branch).unwrap_or_default()
-        } else {
-            Clock::default()
-        }
+        if self.has_forked() { self.read(branch).unwrap_or_default() } else { Clock::default() }
     }
 
     /// A branch whose next node comes after all that `users` have queued. The origin is preferred.
@@ -140,16 +148,24 @@ impl Branches {
 
     /// Notes that `users` have finished with `span`.
     pub(super) fn freed(&mut self, span: Range<u64>, users: BranchSet) {
-        if self.streams.len() > 1 {
+        if self.has_forked() {
             let release = self.release_now(users);
             self.releases.push(release);
+        } else if self
+            .freed
+            .get_key_value(&span.start)
+            .is_some_and(|(known, _)| span.end <= known.end)
+        {
+            return;
         }
         self.freed.insert(span, self.releases.len() - 1);
     }
 
     /// Notes that `span` has been allocated again.
     pub(super) fn reused(&mut self, span: Range<u64>) {
-        self.freed.remove(span);
+        if self.has_forked() {
+            self.freed.remove(span);
+        }
     }
 
     /// The release of the freed bytes at `address`.

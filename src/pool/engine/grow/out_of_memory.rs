@@ -4,8 +4,8 @@ use std::panic::Location;
 
 use ahash::AHashMap;
 
-use super::{Core, GrowthGuard};
 use crate::device::{AddressLimit, PAGE};
+use crate::pool::engine::{Core, GrowthGuard};
 use crate::pool::lane::{Lane, LaneRef};
 use crate::pool::memory::{Memory, Request};
 use crate::report::{Holder, Hole, OutOfMemory};
@@ -15,7 +15,7 @@ use crate::snapshot::Action;
 const MAX_HOLDERS: usize = 5;
 
 /// Counts and records a failure of `request` in the lane `asked`, and says why it has happened.
-pub(super) fn explain(
+pub(crate) fn explain(
     core: &Core,
     _: &GrowthGuard<'_>,
     asked: LaneRef,

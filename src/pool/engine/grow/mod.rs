@@ -1,11 +1,18 @@
 //! Finding memory for a request that no cached span fits.
 
+mod borrow;
+mod out_of_memory;
+mod take_over;
+
+use borrow::{borrow_anywhere, borrow_instead_of_growing, is_crowded};
+pub(super) use out_of_memory::explain;
+use take_over::take_over_one_of;
+
 use super::allocate::{Failure, Stop, take};
-use super::out_of_memory::explain;
 use super::{Core, Goal, GrowthGuard, finish_frees, trim_orphans};
 use crate::device::{AddressLimit, DeviceErrorKind, PAGE, Patience};
 use crate::pool::lane::{Destination, LaneRef, RoutedRequest, Taken, directory};
-use crate::pool::memory::{LARGE, Pace};
+use crate::pool::memory::{LARGE, Pace, Search};
 
 /// How many streams and how many pools the smallest growth looks at, for memory that it can have instead.
 const MIN_SAMPLE: usize = 16;
@@ -61,7 +68,7 @@ impl Core {
         }
         let others = self.lanes_to_search(routed.request.bytes);
         if let Destination::Stream = routed.destination {
-            self.take_over_one_of(&growth, &others, own, routed)?;
+            take_over_one_of(self, &growth, &others, own, routed)?;
         }
         let lane = self.open_lane_for(&growth, routed)?;
         self.lanes.write().note_recent(lane);
@@ -70,14 +77,16 @@ impl Core {
         {
             return Ok(Some(taken));
         }
-        if self.is_crowded()
-            && let Some(taken) = self.borrow_instead_of_growing(&growth, routed)?
+        if is_crowded(self)
+            && let Some(taken) = borrow_instead_of_growing(self, &growth, routed)?
         {
             return Ok(Some(taken));
         }
-        let missing = lane.lock().map_or(0, |lane| lane.memory().growth_for(routed.request).bytes);
+        let missing = lane
+            .lock()
+            .map_or(0, |lane| lane.memory().growth_for(routed.request, Search::Quick).bytes);
         self.reclaim(&growth, &others, Goal::Spare(missing), Some(lane))?;
-        self.grow_until_taken(&growth, lane, routed)
+        self.grow_until_taken(&growth, lane, routed, Search::Quick)
     }
 
     fn release_all_and_retry(
@@ -91,9 +100,9 @@ impl Core {
             lane.give_way();
         }
         self.reclaim(growth, &self.lanes(), Goal::All, Some(lane))?;
-        match self.grow_until_taken(growth, lane, routed)? {
+        match self.grow_until_taken(growth, lane, routed, Search::Thorough)? {
             Some(taken) => Ok(Some(taken)),
-            None => self.borrow_anywhere(growth, routed),
+            None => borrow_anywhere(self, growth, routed),
         }
     }
 
@@ -133,6 +142,7 @@ impl Core {
         _: &GrowthGuard<'_>,
         lane: LaneRef,
         routed: &RoutedRequest<'_>,
+        search: Search,
     ) -> Result<Option<Taken>, Stop> {
         // Only a private pool's lane can close while the growth lock is held.
         let mut lane = lane.lock().ok_or(Stop::RouteClosed)?;
@@ -143,7 +153,7 @@ impl Core {
             if let Some(taken) = lane.take(routed)? {
                 return Ok(Some(taken));
             }
-            let growth = lane.memory().growth_for(request);
+            let growth = lane.memory().growth_for(request, search);
             if !self.has_room_for(growth.bytes) {
                 return Ok(None);
             }

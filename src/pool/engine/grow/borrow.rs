@@ -1,0 +1,100 @@
+//! Making a block in a hole of another stream's lane, when memory is short.
+//!
+//! Each lane has holes of its own, and many lanes have many more than one would. So near the ceiling a request
+//! takes the hole that fits it best in any lane, as it would if there were only one. Such a block is slower to
+//! make and to free, because its bytes change streams each time.
+
+use crate::device::Patience;
+use crate::pool::engine::allocate::Stop;
+use crate::pool::engine::{Core, GrowthGuard, finish_frees};
+use crate::pool::lane::{Destination, LaneRef, RoutedRequest, Taken};
+use crate::pool::memory::{LARGE, SMALL};
+
+/// How many lanes a request asks, if it can also grow.
+const MAX_LENDERS_TRIED: usize = 4;
+
+/// Whether the streams' holes add up to so much that growing past them would soon reach the ceiling.
+pub(super) fn is_crowded(core: &Core) -> bool {
+    let room = core.shared.ceiling().saturating_sub(core.reserved());
+    room < core.shared.ceiling() / 4 && {
+        let stats = core.default_pool_stats();
+        stats.reserved_bytes.saturating_sub(stats.allocated_bytes) >= room
+    }
+}
+
+/// Takes the closest hole among blocks of the request's own size, in a lane whose stream is idle.
+pub(super) fn borrow_instead_of_growing(
+    core: &Core,
+    growth: &GrowthGuard<'_>,
+    routed: &RoutedRequest<'_>,
+) -> Result<Option<Taken>, Stop> {
+    borrow(core, growth, routed.request.arena(), routed, Patience::Brief)
+}
+
+/// The last resort: any hole in a chunk that could not be released, even among the other sizes.
+pub(super) fn borrow_anywhere(
+    core: &Core,
+    growth: &GrowthGuard<'_>,
+    routed: &RoutedRequest<'_>,
+) -> Result<Option<Taken>, Stop> {
+    match borrow(core, growth, SMALL, routed, Patience::Endless)? {
+        None => borrow(core, growth, LARGE, routed, Patience::Endless),
+        taken => Ok(taken),
+    }
+}
+
+fn borrow(
+    core: &Core,
+    _: &GrowthGuard<'_>,
+    arena: usize,
+    routed: &RoutedRequest<'_>,
+    patience: Patience,
+) -> Result<Option<Taken>, Stop> {
+    if matches!(routed.destination, Destination::Recording(_)) {
+        return Ok(None);
+    }
+    let mut holes = Vec::new();
+    let lenders = core.lanes.read().of_streams();
+    for lender in lenders {
+        finish_frees(lender, Patience::Brief)?;
+        let hole =
+            lender.lock().and_then(|lane| lane.memory().find_free(arena, routed.request.len()));
+        holes.extend(hole.map(|hole| (hole.span.end - hole.span.start, lender)));
+    }
+    holes.sort_by_key(|&(len, _)| len);
+    let tries = if patience == Patience::Endless { usize::MAX } else { MAX_LENDERS_TRIED };
+    for (_, lender) in holes.into_iter().take(tries) {
+        if let Some(taken) = borrow_from(core, lender, arena, routed, patience)? {
+            return Ok(Some(taken));
+        }
+    }
+    Ok(None)
+}
+
+fn borrow_from(
+    core: &Core,
+    lender: LaneRef,
+    arena: usize,
+    routed: &RoutedRequest<'_>,
+    patience: Patience,
+) -> Result<Option<Taken>, Stop> {
+    let len = routed.request.len();
+    let Some(mut lane) = lender.lock() else {
+        return Ok(None);
+    };
+    let Some(free) = lane.memory().find_free(arena, len) else { return Ok(None) };
+    let span = free.span.start..free.span.start + len;
+    let slot = lane.memory_mut().set_aside(free, span);
+    let mut users = lane.free_span_users();
+    drop(lane);
+
+    users.add(core.unrecorded_users(false));
+    let is_idle = users.are_idle(patience);
+    let Some(mut lane) = lender.lock() else { return Ok(None) };
+    if is_idle != Ok(true) {
+        lane.memory_mut().put_back(slot);
+        return Ok(is_idle.map(|_| None)?);
+    }
+    lane.memory_mut().commit(slot, routed.request);
+    Ok(Some(lane.allocated(slot, routed)))
+}
