@@ -155,8 +155,8 @@ pub(super) trait Backend: Any + Send + Sync {
     fn runs(&self, stream: RawStream) -> DeviceResult<bool> {
         self.capture_status(stream).map(|status| status == CaptureStatus::None)
     }
-    /// Like [`runs`](Self::runs), but a host device neither counts nor fails this.
-    fn runs_cheaply(&self, stream: RawStream) -> DeviceResult<bool>;
+    /// Like [`runs`](Self::runs), with false for a failure. A host device neither counts nor fails this.
+    fn is_known_to_run(&self, stream: RawStream) -> bool;
     fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies>;
     /// Drops `value`, on any thread, once the stream's graph, its executables and their launches
     /// are all gone.

@@ -228,8 +228,7 @@ impl BoundStream {
         let Life { device, raw, state, .. } = &*self.life;
         state.lock_unless_forked().is_some_and(|state| {
             state.end.is_some()
-                || (!self.is_out_of_reach()
-                    && matches!(device.backend().runs_cheaply(*raw), Ok(true)))
+                || (!self.is_out_of_reach() && device.backend().is_known_to_run(*raw))
         })
     }
 

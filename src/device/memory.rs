@@ -6,10 +6,19 @@ use std::sync::Arc;
 
 use super::{Device, DeviceResult, Residence};
 use crate::Result;
-use crate::sync::atomic::Ordering;
+use crate::sync::atomic::{AtomicU64, Ordering};
 
 /// Device memory is backed in multiples of this.
 pub(crate) const PAGE: u64 = 2 << 20;
+
+/// Where to ask for `len` addresses. The driver's own choice can be as low as 2³³, and the audit would take a
+/// kernel's pair of small integers for one of those.
+pub(super) fn preferred_address(len: u64) -> u64 {
+    const PREFERRED: Range<u64> = 0x2b10_0000_0000..0x5000_0000_0000;
+    static ASKED: AtomicU64 = AtomicU64::new(0);
+    let asked = ASKED.fetch_add(len.next_multiple_of(1 << 30), Ordering::Relaxed);
+    PREFERRED.start + asked % (PREFERRED.end - PREFERRED.start)
+}
 
 /// A copy of the bytes of `values`, as a device would read them. Padding has whatever was in memory.
 pub(crate) fn bytes_of<T>(values: &[T]) -> Arc<[u8]> {

@@ -247,10 +247,15 @@ impl Stream {
         self.0.life.clone().map_or_else(of_default, Life::bind)
     }
 
-    /// Whether this stream is outside any capture. It is cheap enough for every allocation.
-    #[inline]
+    /// Whether this stream is outside any capture.
     pub(crate) fn runs(&self) -> DeviceResult<bool> {
-        self.device().backend().runs_cheaply(self.raw())
+        if self.is_known_to_run() { Ok(true) } else { self.device().backend().runs(self.raw()) }
+    }
+
+    /// Like [`runs`](Self::runs), with false for a failure. It is cheap enough for every allocation.
+    #[inline]
+    pub(crate) fn is_known_to_run(&self) -> bool {
+        self.device().backend().is_known_to_run(self.raw())
     }
 
     #[inline]

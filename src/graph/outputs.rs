@@ -59,11 +59,10 @@ impl Claims {
         claims.blocks
     }
 
-    /// The length and the address of each buffer in `outputs`. They are sorted, since a map has no order.
+    /// The length and the address of each buffer in `outputs`.
     pub(super) fn views_of(outputs: &impl Outputs) -> Vec<(usize, u64)> {
         let mut claims = Self::default();
         outputs.claim(&mut claims);
-        claims.views.sort_unstable();
         claims.views
     }
 }

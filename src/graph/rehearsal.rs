@@ -144,10 +144,8 @@ impl Pool {
         let second = capture(Purpose::Use, Some(&baseline))?;
         let divergence = match second.compare(&baseline) {
             Comparison::Differs(divergence) => Some(divergence),
-            Comparison::Same if Claims::views_of(second.outputs()) != first_views => {
-                Some(Box::new(Divergence::new(second.name().to_owned(), Departure::Results)))
-            }
-            Comparison::Same | Comparison::Moved => None,
+            _ if second.returns_the_same(&baseline, &first_views) => None,
+            _ => Some(Box::new(Divergence::new(second.name().to_owned(), Departure::Results))),
         };
         self.count_verification(divergence.is_some());
         if let Some(mut divergence) = divergence {

@@ -48,6 +48,11 @@ impl<T: Outputs> Unbuilt<T> {
         earlier.compare(self.capture.stream().device(), self.graph.blueprint(), &self.finished)
     }
 
+    /// Whether the outputs are those of an `earlier` capture, which had `views` of them.
+    pub(super) fn returns_the_same(&self, earlier: &Baseline, views: &[(usize, u64)]) -> bool {
+        earlier.returns_the_same(&self.finished, [views, &Claims::views_of(self.outputs())])
+    }
+
     pub(super) fn name(&self) -> &str {
         self.capture.recorder.name()
     }

@@ -91,7 +91,7 @@ impl Allocator {
     ///
     /// If `stream` is capturing into a private pool, the block comes from that pool. In a capture that has
     /// no pool, this is an [`Error::NoPool`].
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn allocate(&self, bytes: usize, stream: &Stream) -> Result<Buffer> {
         // The two paths meet in plain values, which stay in registers.

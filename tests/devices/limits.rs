@@ -41,6 +41,28 @@ suite! {
         assert_eq!(rig.alloc.stats().peak_reserved_bytes, 130 * MIB as u64);
     }
 
+    fn a_small_survivor_does_not_hold_the_chunks_of_a_huge_block(rig: &Rig) {
+        drop(rig.buffer(4096 * MIB));
+        rig.stream.synchronize().unwrap();
+        let _survivor = rig.buffer(3 * MIB);
+        assert!(rig.trimmed() <= 4 * MIB, "{}", rig.reserved());
+
+        // Having met both sizes, the stream keeps its cache for both.
+        drop(rig.buffer(4096 * MIB));
+        let _another = rig.buffer(3 * MIB);
+        assert!(rig.reserved() >= 4096 * MIB);
+        assert!(rig.trimmed() <= 36 * MIB, "{}", rig.reserved());
+    }
+
+    fn a_cache_that_is_filling_up_takes_little_more_than_it_needs(rig: &Rig) {
+        let mut blocks = Vec::new();
+        for count in 1..=600 {
+            blocks.push(rig.buffer(3 * MIB));
+            let live = count * 3 * MIB;
+            assert!(rig.reserved() <= live + (live / 32).clamp(2 * MIB, 32 * MIB), "{count}");
+        }
+    }
+
     fn holes_are_released_to_make_room(rig: &Rig) {
         limit(rig, 64);
         let mut blocks: Vec<_> = (0..8).map(|byte| Some(rig.filled(8 * MIB, byte))).collect();

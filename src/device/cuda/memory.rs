@@ -6,12 +6,8 @@ use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
 
 use super::calls;
 use super::code::Code;
+use crate::device::memory::preferred_address;
 use crate::device::{DeviceResult, PAGE, Residence};
-use crate::sync::atomic::{AtomicU64, Ordering};
-
-/// Where we ask for addresses. The driver's own choice can be as low as 2³³, and the audit would take
-/// a kernel's pair of small integers for one of those.
-const PREFERRED: Range<u64> = 0x2b10_0000_0000..0x5000_0000_0000;
 
 pub(super) fn len(span: &Range<u64>) -> usize {
     (span.end - span.start) as usize
@@ -37,10 +33,7 @@ pub(super) fn is_supported(device: CUdevice) -> bool {
 }
 
 pub(super) fn reserve(len: u64) -> DeviceResult<u64> {
-    static ASKED: AtomicU64 = AtomicU64::new(0);
-    let step = len.next_multiple_of(1 << 30);
-    let hint = PREFERRED.start
-        + ASKED.fetch_add(step, Ordering::Relaxed) % (PREFERRED.end - PREFERRED.start);
+    let hint = preferred_address(len);
     let mut start = 0;
     // SAFETY: `start` outlives the call, and the driver passes over a hint that is taken.
     unsafe { driver!(cuMemAddressReserve(&mut start, len as _, PAGE as _, hint, 0)) }?;

@@ -354,8 +354,14 @@ impl Backend for Cuda {
         }
     }
 
-    fn runs_cheaply(&self, stream: RawStream) -> DeviceResult<bool> {
-        self.runs(stream)
+    fn is_known_to_run(&self, stream: RawStream) -> bool {
+        if stream <= RawStream::PER_THREAD {
+            return self.runs(stream) == Ok(true);
+        }
+        let mut status = capture::NOT_CAPTURING;
+        // SAFETY: the handle is live, and `status` outlives the call.
+        let code = unsafe { calls::cuStreamIsCapturing(stream.cuda(), &mut status) };
+        code == Code::SUCCESS && status == capture::NOT_CAPTURING
     }
 
     fn capture_history(&self, stream: RawStream, known: Known<'_>) -> DeviceResult<Dependencies> {

@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use rangemap::RangeSet;
 
 use super::refuse;
+use crate::device::memory::preferred_address;
 use crate::device::{DeviceErrorKind as Kind, DeviceResult, PAGE};
 
 /// Every address in `mapped` is readable and writable, and only this value reaches it.
@@ -38,8 +39,10 @@ impl Memory {
     }
 
     pub(super) fn reserve(&mut self, len: u64) -> DeviceResult<u64> {
-        // SAFETY: with no address given, this replaces nothing.
-        let Some(outer) = (unsafe { blank(0..len + PAGE, 0) }) else {
+        // As on a GPU, a range that has been given back is not the next to be reserved.
+        let hint = preferred_address(len + PAGE);
+        // SAFETY: with no flag, the address is only a hint, so this replaces nothing.
+        let Some(outer) = (unsafe { blank(hint..hint + len + PAGE, 0) }) else {
             return refuse(
                 "reserve",
                 Kind::OutOfMemory,

@@ -424,9 +424,9 @@ impl Backend for Host {
         _ = self.take_graph(stream);
     }
 
-    fn runs_cheaply(&self, stream: RawStream) -> DeviceResult<bool> {
-        Ok(!self.is_capturing.load(Ordering::Acquire)
-            || self.state.lock().captures.status(StreamKey::of(stream)) == CaptureStatus::None)
+    fn is_known_to_run(&self, stream: RawStream) -> bool {
+        !self.is_capturing.load(Ordering::Acquire)
+            || self.state.lock().captures.status(StreamKey::of(stream)) == CaptureStatus::None
     }
 
     fn capture_status(&self, stream: RawStream) -> DeviceResult<CaptureStatus> {

@@ -60,6 +60,12 @@ impl Baseline {
         self.blueprint.host_bytes() + self.layout.host_bytes() + data as u64
     }
 
+    /// Whether this capture's outputs and a `later` one's are the same parts of the same blocks. Each of `views` has
+    /// their lengths and addresses, in any order.
+    pub(crate) fn returns_the_same(&self, later: &Finished, views: [&[(usize, u64)]; 2]) -> bool {
+        self.layout.places_of(views[0]) == later.layout.places_of(views[1])
+    }
+
     /// Compares a later capture, which has `finished` and whose graph has `blueprint`.
     pub(crate) fn compare(
         &self,

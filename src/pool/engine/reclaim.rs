@@ -16,6 +16,8 @@ const MANY_LANES: usize = 64;
 pub(crate) enum Goal {
     /// Up to this many bytes that their lanes can spare, without waiting for the device.
     Spare(u64),
+    /// Only [coarse](Chunk::is_coarse) chunks, without waiting for the device.
+    Coarse,
     /// Everything that is idle, waiting for streams as needed.
     All,
 }
@@ -23,7 +25,7 @@ pub(crate) enum Goal {
 impl Goal {
     fn patience(self) -> Patience {
         match self {
-            Self::Spare(_) => Patience::Brief,
+            Self::Spare(_) | Self::Coarse => Patience::Brief,
             Self::All => Patience::Endless,
         }
     }
@@ -84,7 +86,12 @@ impl Core {
     }
 
     /// Releases a lane's idle chunks once no queued work can touch them, and returns their mapped bytes.
-    fn release_idle(&self, _: &GrowthGuard<'_>, this: LaneRef, goal: Goal) -> DeviceResult<u64> {
+    pub(super) fn release_idle(
+        &self,
+        _: &GrowthGuard<'_>,
+        this: LaneRef,
+        goal: Goal,
+    ) -> DeviceResult<u64> {
         let Some(mut lane) = this.lock() else { return Ok(0) };
         let mut withdrawn = match goal {
             Goal::All => {
@@ -93,6 +100,7 @@ impl Core {
             }
             Goal::Spare(wanted) if lane.spares_memory() => lane.withdraw_idle(wanted),
             Goal::Spare(_) => Vec::new(),
+            Goal::Coarse => lane.withdraw_coarse(),
         };
         let mut users = lane.free_span_users();
         let backing = lane.memory().backing();
@@ -119,7 +127,7 @@ impl Core {
         let mut released = 0;
         for withdrawn in withdrawn.drain(..gone) {
             released += if withdrawn.chunk.is_mapped() { withdrawn.chunk.len() } else { 0 };
-            lane.chunk_released(withdrawn, goal != Goal::All);
+            lane.chunk_released(withdrawn, matches!(goal, Goal::Spare(_)));
         }
         for withdrawn in withdrawn {
             lane.memory_mut().put_back(withdrawn.slot);

@@ -38,15 +38,22 @@ impl<K: Copy + PartialEq> Recent<K> {
         Self([const { Cell::new(None) }; 16])
     }
 
-    #[inline]
+    /// Only the first two are tried inline: a thread with one stream has a region for each arena.
+    #[inline(always)]
     fn find(&self, matches: impl Fn(K) -> bool) -> Option<LaneRef> {
-        for cell in &self.0 {
+        for cell in &self.0[..2] {
             let (key, lane) = cell.get()?;
             if matches(key) {
                 return Some(lane);
             }
         }
-        None
+        self.find_older(matches)
+    }
+
+    #[inline(never)]
+    fn find_older(&self, matches: impl Fn(K) -> bool) -> Option<LaneRef> {
+        let mut older = self.0[2..].iter().map_while(Cell::get);
+        older.find(|&(key, _)| matches(key)).map(|(_, lane)| lane)
     }
 
     /// Puts an entry first, and moves the others down as far as the one that it replaces.

@@ -29,7 +29,7 @@ pub(crate) fn take_cached<const RAW: bool>(
         || (is_recording && !shared.routes().is_bystander(key))
         || stream.device() != shared.device()
         // Someone may have begun a capture without attaching a pool.
-        || !matches!(stream.runs(), Ok(true))
+        || !stream.is_known_to_run()
     {
         return None;
     }

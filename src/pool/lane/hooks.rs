@@ -8,11 +8,11 @@ use std::num::NonZeroU64;
 
 use rangemap::RangeSet;
 
-use super::{Lane, PoolParts, Taken, Target};
+use super::{Flags, Lane, PoolParts, Taken, Target};
 use crate::device::{BoundStream, CaptureStatus, Patience, Stream};
 use crate::history::{Context, Stack};
 use crate::pool::guards::wait_for_poison;
-use crate::pool::memory::{BlockId, KeptStack, Missing, Moved, Request, SavedBytes, Slot};
+use crate::pool::memory::{BlockId, Extras, KeptStack, Missing, Moved, Request, SavedBytes, Slot};
 use crate::pool::private::{Provenance, RecordingEnded};
 use crate::sync::Moment;
 use crate::{Error, Result};
@@ -84,7 +84,9 @@ impl Lane {
     /// or the lane has passed to another stream.
     pub(crate) fn take(&mut self, routed: &RoutedRequest<'_>) -> Result<Option<Taken>, Refusal> {
         self.refuse_asleep().map_err(Refusal::Asleep)?;
-        if matches!(routed.destination, Destination::Stream) && !self.is_home(routed.stream) {
+        if routed.home().is_some_and(|home| !self.is_home(home))
+            || self.wants_finer_chunks(routed.request)
+        {
             return Ok(None);
         }
         let slot = match (routed.destination, self.as_pool()) {
@@ -107,6 +109,7 @@ impl Lane {
             self.memory.keep_stack(slot, KeptStack { stack, context });
         }
         self.memory.set_epoch(slot, self.shared.routes().epoch());
+        self.note_if_huge(slot);
 
         if routed.request.guarded {
             self.guards.add(&mut self.memory, slot);
@@ -206,6 +209,9 @@ impl Lane {
     /// The bytes of the pending block at `slot` are about to go back to the heap.
     pub(super) fn released(&mut self, slot: Slot) {
         self.history.free_completed(&self.memory, slot);
+        if self.memory[slot].extras.has(Extras::HUGE) {
+            self.flags.set(Flags::COARSE, true);
+        }
         let id = self.memory.id(slot);
         let address = self.memory[slot].address;
         if let Some(recording) = self.recording_mut() {

@@ -24,7 +24,7 @@ pub(crate) use free::unpin;
 use history::LaneHistory;
 pub(crate) use hooks::{Access, BlockUse, Destination, Refusal, RoutedRequest};
 pub(crate) use reference::{BlockRef, LaneGuard, LaneRef, PoolLane, Taken};
-use regions::IdlePolicy;
+use regions::{IdlePolicy, Pacing};
 pub(crate) use routes::{Match, Pin, Reason, Route, Routes, Target};
 pub(crate) use shared::Shared;
 use tenancies::Tenancies;
@@ -48,6 +48,7 @@ pub(crate) struct Lane {
     history: LaneHistory,
     censuses: Censuses,
     idle_policy: IdlePolicy,
+    pacing: Pacing,
     tenancies: Tenancies,
     /// When a block was last freed. No later work on the home stream touches the free spans.
     last_free: Moment,
@@ -78,11 +79,20 @@ impl Flags {
     const HISTORY: Self = Self(16);
     /// A census wants to hear of each block that goes.
     const CENSUS: Self = Self(32);
+    /// Some [coarse](super::memory::Chunk::is_coarse) chunk may be free.
+    const COARSE: Self = Self(64);
 
     /// The flags that matter to an allocation.
     #[inline]
     fn for_allocation(self) -> Self {
-        Self(self.0 & (Self::PRIVATE.0 | Self::ASLEEP.0 | Self::GUARDS.0 | Self::HISTORY.0))
+        Self(
+            self.0
+                & (Self::PRIVATE.0
+                    | Self::ASLEEP.0
+                    | Self::GUARDS.0
+                    | Self::HISTORY.0
+                    | Self::COARSE.0),
+        )
     }
 
     /// The flags that matter to a free.
@@ -153,6 +163,7 @@ impl Lane {
             history: LaneHistory::new(shared.history().clone()),
             censuses: Censuses::default(),
             idle_policy: IdlePolicy::Untested,
+            pacing: Pacing::default(),
             tenancies: Tenancies::default(),
             last_free: Moment::now(),
             shared: shared.clone(),

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::panic::Location;
 
-use super::{Lane, directory};
+use super::{Flags, Lane, directory};
 use crate::device::DeviceResult;
 use crate::history::Origin;
-use crate::pool::memory::{Growth, Pace, WithdrawnChunk};
+use crate::pool::memory::{Chunk, Extras, Growth, LARGE, Pace, Request, Slot, WithdrawnChunk};
 use crate::pool::options::Backing;
 use crate::pool::private::PrivatePool;
 use crate::snapshot::Action;
@@ -25,7 +25,77 @@ pub(super) enum IdlePolicy {
     Keeps,
 }
 
+/// The least that a block must be to have coarse chunks.
+const HUGE: u64 = 4 << 30;
+
+/// What decides how much a stream's lane maps at a time.
+#[derive(Default)]
+pub(super) struct Pacing {
+    /// The bytes that the lane has grown by since its count of frees was last seen to change, and that count.
+    streak: u64,
+    frees: u64,
+    /// A smaller block has wanted the bytes of a huge one, so the lane will map no more coarse chunks.
+    has_mixed_sizes: bool,
+}
+
 impl Lane {
+    /// How to grow for `request` in fewer calls to the driver than `growth` and `pace` would take.
+    pub(crate) fn hasten(
+        &mut self,
+        request: Request,
+        growth: Growth,
+        pace: Pace,
+        has_limit: bool,
+    ) -> (Growth, Pace) {
+        if self.is_private()
+            || self.memory.backing() != Backing::Virtual
+            || request.arena() != LARGE
+        {
+            return (growth, pace);
+        }
+        let counters = self.memory.counters();
+        let frees = counters.allocations() - counters.live().blocks;
+        if std::mem::replace(&mut self.pacing.frees, frees) != frees {
+            self.pacing.streak = 0;
+        }
+        let growth = growth.ahead(self.pacing.streak, pace);
+        self.pacing.streak += growth.bytes;
+        let is_coarse = growth.bytes >= HUGE && !has_limit && !self.pacing.has_mixed_sizes;
+        if is_coarse {
+            self.flags.set(Flags::COARSE, true);
+        }
+        (growth, if is_coarse { pace.coarse(growth.bytes) } else { pace })
+    }
+
+    /// Whether the lane's free coarse chunks should be released before `request` can land in one.
+    pub(crate) fn wants_finer_chunks(&mut self, request: Request) -> bool {
+        if !self.flags.has(Flags::COARSE) || request.len() >= HUGE {
+            return false;
+        }
+        let has_free_one = self.memory.has_free_coarse_chunk();
+        self.flags.set(Flags::COARSE, has_free_one);
+        self.pacing.has_mixed_sizes |= has_free_one;
+        has_free_one
+    }
+
+    /// Lets a small `request` have the coarse chunks that could not be released.
+    pub(crate) fn settle_for_coarse_chunks(&mut self, request: Request) {
+        if request.len() < HUGE {
+            self.flags.set(Flags::COARSE, false);
+        }
+    }
+
+    /// Notes a new block, so that the next small request hears if a huge one has left coarse chunks.
+    pub(super) fn note_if_huge(&mut self, slot: Slot) {
+        if self.flags.has(Flags::COARSE) && self.memory[slot].len() >= HUGE {
+            self.memory.add_extra(slot, Extras::HUGE);
+        }
+    }
+
+    pub(crate) fn withdraw_coarse(&mut self) -> Vec<WithdrawnChunk> {
+        self.memory.withdraw(u64::MAX, &self.must_stay_mapped(), Chunk::is_coarse)
+    }
+
     /// Backs more of an arena. `site` and `stack` are those of the request that needs the memory.
     pub(crate) fn grow(
         &mut self,
@@ -79,7 +149,7 @@ impl Lane {
             return Vec::new();
         }
         let in_use = self.must_stay_mapped();
-        self.memory.withdraw(wanted, &in_use)
+        self.memory.withdraw(wanted, &in_use, |_| true)
     }
 
     /// Notes that a withdrawn chunk has been given back to the device. It has either been `spared` for

@@ -78,6 +78,8 @@ impl Extras {
     pub(crate) const GUARD: Self = Self(4);
     /// The block has an entry in the table of raw addresses. Freeing that address clears the bit.
     pub(super) const RAW: Self = Self(8);
+    /// The block may lie in [coarse](super::Chunk::is_coarse) chunks.
+    pub(crate) const HUGE: Self = Self(16);
 
     #[inline]
     pub(crate) fn has(self, bit: Self) -> bool {

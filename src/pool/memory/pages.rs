@@ -41,6 +41,14 @@ impl Memory {
         backed - self.counters.live().len - self.counters.pending_bytes()
     }
 
+    pub(crate) fn has_free_coarse_chunk(&self) -> bool {
+        let arena = &self.arenas[LARGE];
+        arena
+            .chunks
+            .iter()
+            .any(|chunk| chunk.is_coarse() && arena.heap.find_at(&chunk.span).is_some())
+    }
+
     /// The largest free span.
     pub(crate) fn largest_hole(&self) -> Option<Range<u64>> {
         let heaps = self.arenas.iter().map(|arena| &arena.heap);
@@ -139,16 +147,20 @@ impl Memory {
         with_them - without_them
     }
 
-    /// Sets aside free chunks that nothing holds and that lie clear of `in_use`, until they make up
+    /// Sets aside free chunks that `may_go`, that nothing holds and that lie clear of `in_use`,
+    /// until they make up
     /// `wanted` bytes. The large arena gives first.
     pub(crate) fn withdraw(
         &mut self,
         mut wanted: u64,
         in_use: &RangeSet<u64>,
+        may_go: impl Fn(&Chunk) -> bool,
     ) -> Vec<WithdrawnChunk> {
         let mut withdrawn = Vec::new();
         for (index, arena) in self.arenas.iter_mut().enumerate().rev() {
-            for (node, chunk) in arena.withdraw(&mut wanted, |chunk| must_stay(chunk, in_use)) {
+            for (node, chunk) in
+                arena.withdraw(&mut wanted, |chunk| !may_go(chunk) || must_stay(chunk, in_use))
+            {
                 withdrawn.push(WithdrawnChunk { slot: Slot::new(index, node), chunk });
             }
         }
@@ -211,16 +223,16 @@ mod tests {
 
         memory.hold(&footprint);
         assert_eq!(memory.held_free_bytes(&in_use), 2 * PAGE);
-        assert_eq!(starts(&memory.withdraw(u64::MAX, &in_use)), [idle]);
+        assert_eq!(starts(&memory.withdraw(u64::MAX, &in_use, |_| true)), [idle]);
         memory.stop_holding(&footprint);
-        assert_eq!(starts(&memory.withdraw(u64::MAX, &in_use)), [held]);
+        assert_eq!(starts(&memory.withdraw(u64::MAX, &in_use, |_| true)), [held]);
         assert_eq!(memory.validate(2), Ok(()));
     }
 
     #[test]
     fn a_region_is_empty_once_its_last_chunk_has_gone() {
         let mut memory = memory_of(&device(), 3);
-        for withdrawn in memory.withdraw(u64::MAX, &RangeSet::new()) {
+        for withdrawn in memory.withdraw(u64::MAX, &RangeSet::new(), |_| true) {
             assert!(memory.empty_regions().is_empty());
             memory.forget_chunk(withdrawn);
         }

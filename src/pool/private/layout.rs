@@ -20,6 +20,21 @@ struct Placed {
     arena: usize,
     span: Range<u64>,
     site: &'static Location<'static>,
+    serial: u64,
+}
+
+/// Names a byte in a way that does not depend on where a capture's blocks have gone.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Place {
+    /// In the block that `branch` has allocated at some `index`.
+    Own {
+        branch: usize,
+        index: usize,
+        offset: u64,
+    },
+    Outside {
+        address: u64,
+    },
 }
 
 /// Relates the addresses of two captures that have made the same blocks, but not all in the same places.
@@ -34,7 +49,12 @@ impl Layout {
     pub(super) fn add(&mut self, branch: usize, memory: &Memory, slot: Slot) {
         self.0.resize_with(self.0.len().max(branch + 1), Vec::new);
         let block = &memory[slot];
-        self.0[branch].push(Placed { arena: slot.arena(), span: block.span(), site: block.site });
+        self.0[branch].push(Placed {
+            arena: slot.arena(),
+            span: block.span(),
+            site: block.site,
+            serial: block.serial,
+        });
     }
 
     /// A plan that puts each block where it was.
@@ -56,6 +76,30 @@ impl Layout {
             }
         }
         relocation
+    }
+
+    /// The length and the place of each of `views`, which are lengths and addresses in live blocks. The result is
+    /// sorted.
+    pub(crate) fn places_of(&self, views: &[(usize, u64)]) -> Vec<(usize, Place)> {
+        let mut views = views.to_vec();
+        views.sort_unstable_by_key(|&(_, address)| address);
+        let mut places: Vec<_> =
+            views.iter().map(|&(_, address)| (0, Place::Outside { address })).collect();
+        let first_from = |start| views.partition_point(|&(_, address)| address < start);
+        for (branch, blocks) in self.0.iter().enumerate() {
+            for (index, block) in blocks.iter().enumerate() {
+                for view in first_from(block.span.start)..first_from(block.span.end) {
+                    // The newest block to have had these bytes is the live one.
+                    let offset = views[view].1 - block.span.start;
+                    places[view] =
+                        places[view].max((block.serial, Place::Own { branch, index, offset }));
+                }
+            }
+        }
+        let mut places: Vec<_> =
+            views.iter().zip(places).map(|(&(len, _), (_, place))| (len, place)).collect();
+        places.sort_unstable();
+        places
     }
 
     /// The user's calls that have allocated blocks at `addresses`, latest first.

@@ -59,7 +59,7 @@ impl Core {
         let own = self.lane_to_grow(routed)?;
         if let Some(lane) = own {
             finish_frees(lane, Patience::Brief)?;
-            if let Some(taken) = take(lane, routed)? {
+            if let Some(taken) = self.take_from_fine_chunks(&growth, lane, routed)? {
                 return Ok(Some(taken));
             }
         }
@@ -73,7 +73,7 @@ impl Core {
         let lane = self.open_lane_for(&growth, routed)?;
         self.lanes.write().note_recent(lane);
         if Some(lane) != own
-            && let Some(taken) = take(lane, routed)?
+            && let Some(taken) = self.take_from_fine_chunks(&growth, lane, routed)?
         {
             return Ok(Some(taken));
         }
@@ -87,6 +87,22 @@ impl Core {
             .map_or(0, |lane| lane.memory().growth_for(routed.request, Search::Quick).bytes);
         self.reclaim(&growth, &others, Goal::Spare(missing), Some(lane))?;
         self.grow_until_taken(&growth, lane, routed, Search::Quick)
+    }
+
+    /// Like [`take`], but first releases what a huge block has left, if its stream is idle.
+    fn take_from_fine_chunks(
+        &self,
+        growth: &GrowthGuard<'_>,
+        lane: LaneRef,
+        routed: &RoutedRequest<'_>,
+    ) -> Result<Option<Taken>, Stop> {
+        if lane.lock().is_some_and(|mut lane| lane.wants_finer_chunks(routed.request)) {
+            self.release_idle(growth, lane, Goal::Coarse)?;
+            lane.lock()
+                .into_iter()
+                .for_each(|mut lane| lane.settle_for_coarse_chunks(routed.request));
+        }
+        Ok(take(lane, routed)?)
     }
 
     fn release_all_and_retry(
@@ -147,17 +163,24 @@ impl Core {
         // Only a private pool's lane can close while the growth lock is held.
         let mut lane = lane.lock().ok_or(Stop::RouteClosed)?;
         let request = routed.request;
+        lane.settle_for_coarse_chunks(request);
         // In a capture with branches, the free span that a growth extends may turn out to be another
         // branch's. So one growth is not always enough.
         loop {
             if let Some(taken) = lane.take(routed)? {
                 return Ok(Some(taken));
             }
-            let growth = lane.memory().growth_for(request, search);
+            let (mut growth, mut pace) =
+                (lane.memory().growth_for(request, search), self.pace(request.arena()));
             if !self.has_room_for(growth.bytes) {
                 return Ok(None);
             }
-            let pace = self.pace(request.arena());
+            if search == Search::Quick {
+                let hastened = lane.hasten(request, growth, pace, self.shared.limit().is_some());
+                if self.has_room_for(hastened.0.bytes) {
+                    (growth, pace) = hastened;
+                }
+            }
             match lane.grow(request.arena(), growth, pace, Some(request.site), routed.stack) {
                 Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => return Ok(None),
                 result => result?,

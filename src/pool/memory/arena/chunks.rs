@@ -31,6 +31,11 @@ impl Chunk {
         self.holds > 0
     }
 
+    /// Whether the chunk was mapped for a huge block. A small one would hold far too much by living there.
+    pub(crate) fn is_coarse(&self) -> bool {
+        self.len() > super::MAX_CHUNK
+    }
+
     pub(crate) fn is_mapped(&self) -> bool {
         self.state == State::Mapped
     }

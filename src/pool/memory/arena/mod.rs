@@ -42,6 +42,11 @@ impl Pace {
     pub(crate) fn new(region: u64, ceiling: u64) -> Self {
         Self { region, chunk: (ceiling / 1024 / PAGE * PAGE).clamp(PAGE, MAX_CHUNK) }
     }
+
+    /// The pace for one huge block of `bytes`, which has a few coarse chunks to itself.
+    pub(crate) fn coarse(self, bytes: u64) -> Self {
+        Self { chunk: (bytes / 8).next_multiple_of(PAGE).max(self.chunk), ..self }
+    }
 }
 
 /// Addresses that have no chunk are *gaps*, which the heap counts as used. So allocation never has to
@@ -67,6 +72,18 @@ pub(crate) struct Growth {
     /// How far into the gap that part starts.
     skip: u64,
     pub bytes: u64,
+    /// The most that `bytes` could be.
+    room: u64,
+}
+
+impl Growth {
+    /// The same growth for an arena that has grown by `streak` bytes since it last freed a block.
+    ///
+    /// Each mapping costs the same whatever its size, so an arena that is filling up takes more than it needs.
+    pub(crate) fn ahead(self, streak: u64, pace: Pace) -> Self {
+        let ahead = (streak / 32).min(pace.chunk).min(self.room) / PAGE * PAGE;
+        Self { bytes: self.bytes.max(ahead), ..self }
+    }
 }
 
 /// What a growth has added to an arena. Even one that fails may add something.
@@ -121,7 +138,12 @@ impl Arena {
             let room = span.end - span.start;
             let missing = len.saturating_sub(free_below).max(1);
             let bytes = missing.next_multiple_of(PAGE).min(room);
-            (missing <= room + free_above).then_some(Growth { gap: Some(gap), skip: 0, bytes })
+            (missing <= room + free_above).then_some(Growth {
+                gap: Some(gap),
+                skip: 0,
+                bytes,
+                room,
+            })
         };
         let bytes = |growth: &Growth| growth.bytes;
         let cheapest = if search == Search::Thorough || self.gaps().len() <= FEW_GAPS {
@@ -129,15 +151,24 @@ impl Arena {
         } else {
             self.gaps.likely_for(len, FEW_GAPS / 3).filter_map(in_gap).min_by_key(bytes)
         };
-        cheapest.unwrap_or(Growth { gap: None, skip: 0, bytes: len.next_multiple_of(PAGE) })
+        cheapest.unwrap_or(Growth {
+            gap: None,
+            skip: 0,
+            bytes: len.next_multiple_of(PAGE),
+            room: 0,
+        })
     }
 
     /// The way to back exactly `pages`, if they lie in one gap.
     pub(super) fn growth_at(&self, pages: Range<u64>) -> Option<Growth> {
         let gap = self.gaps.last_from(pages.start)?;
         let start = self.heap.span(gap).start;
-        let growth =
-            Growth { gap: Some(gap), skip: pages.start - start, bytes: pages.end - pages.start };
+        let growth = Growth {
+            gap: Some(gap),
+            skip: pages.start - start,
+            bytes: pages.end - pages.start,
+            room: 0,
+        };
         (pages.end <= self.heap.span(gap).end).then_some(growth)
     }
 
