@@ -5,7 +5,8 @@
 //! | Word | Meaning |
 //! |---|---|
 //! | *block* | One allocation. |
-//! | *lane* | Some memory with its own lock, heaps and addresses. The default pool has a lane for each stream, so streams never meet on the fast path, and a freed block can be reused at once because its next user is on the same stream. A private pool is one lane. |
+//! | *lane* | Some memory with its own lock, heaps and addresses. The default pool has a lane for each stream, so streams never meet on the fast path, and a freed block can be reused at once because its next user is on the same stream. That stream is the lane's *home*, and can change. A private pool is one lane. |
+//! | *inherited* | Of a block: it was allocated before its lane passed to the present home. |
 //! | *chunk* | One mapping or segment: the unit in which a lane takes memory from the device. |
 //! | *owner* | A handle, a raw address or a loan. A block is live for as long as it has one. |
 //! | *user* | A stream that may still be running work on a block. |

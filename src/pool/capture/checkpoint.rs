@@ -149,7 +149,7 @@ impl AddressCheckpoint {
         let lane = pool.lock();
         lane.refuse_recording()?;
         let memory = lane.memory();
-        let mut blocks = Vec::with_capacity(memory.raw_blocks().len());
+        let mut blocks = Vec::with_capacity(memory.raw_block_count());
         memory.for_each_in_order(|slot, block| {
             if block.is_raw() {
                 blocks.push(SavedBlock {

@@ -20,6 +20,8 @@ pub(crate) struct BlockId {
 }
 
 impl Slot {
+    pub(super) const FIRST: Self = Self(0);
+
     #[inline]
     pub(super) fn new(arena: usize, node: NodeId) -> Self {
         Self(2 * node.index() + arena)

@@ -93,7 +93,7 @@ impl Memory {
     fn validate_lists(&self) -> Validity {
         self.validate_list(self.waiting.iter().map(|(&slot, _)| slot), Wait::Streams)?;
         let raw = self.occupying().filter(|(_, block)| block.is_raw()).count();
-        let listed = self.raw_blocks().len();
+        let listed = self.raw_block_count();
         ensure!(raw == listed, "there are {raw} raw blocks, but {listed} addresses");
         Ok(())
     }

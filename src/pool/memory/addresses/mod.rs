@@ -4,11 +4,13 @@
 //! raw block can have the same one. A free therefore ends a loan before it ends a raw block, which is
 //! never too early for either, and a capture keeps off whatever is lent.
 
+mod table;
+
 use std::ops::Range;
 
 use ahash::AHashMap;
-use hashbrown::HashTable;
 use smallvec::SmallVec;
+use table::AddressTable;
 
 use super::{Extras, Memory, Slot};
 
@@ -17,7 +19,7 @@ pub(crate) type Disowned = SmallVec<[Slot; 1]>;
 
 #[derive(Default)]
 pub(super) struct Addresses {
-    raw: HashTable<(u64, Slot)>,
+    raw: AddressTable,
     loans: AHashMap<u64, Loan>,
 }
 
@@ -31,18 +33,11 @@ struct Loan {
     blocks: SmallVec<[(Slot, u64); 1]>,
 }
 
-/// The addresses are our own, so one multiplication spreads them well enough.
-#[inline]
-fn hash(address: u64) -> u64 {
-    let product = u128::from(address) * 0x9e37_79b9_7f4a_7c15;
-    (product >> 64) as u64 ^ product as u64
-}
-
 impl Addresses {
     /// No raw block may be at `address` already.
     #[inline]
     pub(super) fn insert(&mut self, address: u64, slot: Slot) {
-        self.raw.insert_unique(hash(address), (address, slot), |&(address, _)| hash(address));
+        self.raw.insert(address, slot);
     }
 }
 
@@ -50,12 +45,16 @@ impl Memory {
     /// The raw block that starts at `address`.
     #[inline]
     pub(crate) fn raw_at(&self, address: u64) -> Option<Slot> {
-        self.addresses.raw.find(hash(address), |entry| entry.0 == address).map(|entry| entry.1)
+        self.addresses.raw.get(address)
     }
 
     /// Each raw block, with its address.
-    pub(crate) fn raw_blocks(&self) -> impl ExactSizeIterator<Item = (u64, Slot)> {
-        self.addresses.raw.iter().copied()
+    pub(crate) fn raw_blocks(&self) -> impl Iterator<Item = (u64, Slot)> {
+        self.addresses.raw.iter()
+    }
+
+    pub(crate) fn raw_block_count(&self) -> usize {
+        self.addresses.raw.len()
     }
 
     /// The block that `address` stands for: the one last lent there, or else the raw one.
@@ -68,9 +67,7 @@ impl Memory {
     /// Takes its address from the raw block at `address`. The caller must take that owner from it.
     #[inline]
     pub(crate) fn forget_raw(&mut self, address: u64) -> Option<Slot> {
-        let entry =
-            self.addresses.raw.find_entry(hash(address), |entry| entry.0 == address).ok()?;
-        let ((_, slot), _) = entry.remove();
+        let slot = self.addresses.raw.remove(address)?;
         self.blocks[slot].extras.remove(Extras::RAW);
         Some(slot)
     }
