@@ -257,7 +257,7 @@ pub enum Error {
 
     /// A replay or a sleep cannot be ordered after another stream that has used the pool. Nothing has run.
     #[error(
-        "another stream has used this pool, and cannot be waited for while it is in a capture that graphpool did not begin on it\nhelp: try again when that capture has ended"
+        "another stream has used this pool, and cannot be waited for while a capture hides it\nhelp: try again when that capture has ended"
     )]
     UserCapturing,
 

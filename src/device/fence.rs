@@ -99,7 +99,7 @@ impl Stream {
         } else {
             device.backend().record_event(fence.event, other.raw())
         };
-        let joined = recorded.and_then(|()| self.enter_capture(|| self.wait(&fence)));
+        let joined = recorded.and_then(|()| self.enter_capture_of(other, || self.wait(&fence)));
         _ = KEPT.try_with(|kept| kept.set(Some(fence)));
         joined
     }

@@ -30,6 +30,8 @@ struct Origin {
     status: CaptureStatus,
     /// The end of the real work that was queued before it.
     fence: Arc<Fence>,
+    /// The same for each stream that we have seen join it.
+    forks: BTreeMap<StreamKey, (Arc<Fence>, BoundStream)>,
     /// A pool will end it.
     pooled: bool,
     /// Filled as it ends, if anyone else holds this.
@@ -57,6 +59,7 @@ impl Stream {
         let origin = Origin {
             status,
             fence,
+            forks: BTreeMap::new(),
             pooled,
             watch: Watch::default(),
             _under_way: under_way,
@@ -74,10 +77,28 @@ impl Stream {
         (end(), watch.filter(|watch| Arc::strong_count(watch) > 1))
     }
 
-    /// Has `join` make this stream part of another's capture, at a moment when it is not being fenced.
-    pub(super) fn enter_capture<T>(&self, join: impl FnOnce() -> T) -> T {
-        let _no_fences = self.device().0.origins.open.write();
-        join()
+    /// Has `join` make this stream part of the capture of `other`, at a moment when it is not being fenced.
+    pub(super) fn enter_capture_of(
+        &self,
+        other: &Stream,
+        join: impl FnOnce() -> DeviceResult<()>,
+    ) -> DeviceResult<()> {
+        let (device, stream) = (self.device(), self.bind());
+        let mut open = device.0.origins.open.write();
+        // Only a pool's capture is sure to keep the stream until we hear of its end.
+        if !open.values().any(|origin| origin.pooled) || !self.is_known_to_run() {
+            return join();
+        }
+        let status = other.status()?;
+        let Some(origin) =
+            open.values_mut().find(|origin| origin.pooled && origin.status == status)
+        else {
+            return join();
+        };
+        let fence = Arc::new(self.fence()?);
+        join()?;
+        origin.forks.insert(self.key(), (fence, stream));
+        Ok(())
     }
 
     /// Whether a pool has begun a capture on this stream.
@@ -110,6 +131,9 @@ impl Device {
             if now.is_none_or(|now| now == origin.status) {
                 return Ok(Some(origin.fence.clone()));
             }
+        }
+        if let Some((fence, _)) = open.values().find_map(|origin| origin.forks.get(&key?)) {
+            return Ok(Some(fence.clone()));
         }
         let mut fence = self.record_unless_capturing(raw.unwrap_or(RawStream::LEGACY))?;
         if fence.is_none() && raw.is_none_or(|raw| raw == RawStream::LEGACY) {

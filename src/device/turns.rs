@@ -20,8 +20,8 @@ pub(super) struct Turns {
     capturing: Vec<StreamKey>,
     /// How many captures have ended.
     ended: u64,
-    /// How many threads want no new capture to begin.
-    waiters: usize,
+    /// The threads that want no new capture to begin.
+    waiters: Vec<StreamKey>,
 }
 
 /// Stands for a capture, from before it begins until all that it has kept has been let go.
@@ -30,7 +30,7 @@ pub(crate) struct CaptureUnderWay {
     thread: StreamKey,
 }
 
-/// No capture is under way, and none begins while this lasts.
+/// Keeps other threads from beginning a capture.
 pub(crate) struct BetweenCaptures<'a>(&'a Device);
 
 /// Tells later whether any capture has been under way since it was made.
@@ -40,16 +40,17 @@ pub(crate) struct CaptureWatch<'a> {
 }
 
 impl Device {
-    /// Lets the threads that are waiting for a moment with no capture have theirs first.
+    /// Lets the threads that are waiting for a moment with no capture have theirs first, for up to a second.
     pub(crate) fn announce_capture(&self) -> CaptureUnderWay {
         let thread = StreamKey::of_this_thread();
         let enter_if = |is_overdue: bool| {
             let mut turns = self.0.turns.lock();
-            let may_enter = is_overdue || turns.waiters == 0 || turns.capturing.contains(&thread);
+            let may_enter =
+                is_overdue || turns.waiters.is_empty() || turns.capturing.contains(&thread);
             turns.capturing.extend(may_enter.then_some(thread));
             may_enter
         };
-        if !wait_until(|| enter_if(false)) {
+        if !wait_until(MAX_PAUSES / 5, || enter_if(false)) {
             enter_if(true);
         }
         CaptureUnderWay { device: self.clone(), thread }
@@ -59,17 +60,21 @@ impl Device {
         CaptureWatch { device: self, ended: self.0.turns.lock().ended }
     }
 
-    /// Waits until no capture is under way. `None` if one is this thread's, or lasts too long.
+    /// Waits until no capture is under way, but for those whose own threads are waiting here. `None` if one
+    /// lasts too long.
     pub(crate) fn between_captures(&self) -> Option<BetweenCaptures<'_>> {
         assert_no_lane_is_locked("waiting for captures");
-        let mut turns = self.0.turns.lock();
-        if turns.capturing.contains(&StreamKey::of_this_thread()) {
-            return None;
-        }
-        turns.waiters += 1;
-        drop(turns);
+        self.0.turns.lock().waiters.push(StreamKey::of_this_thread());
         let guard = BetweenCaptures(self);
-        wait_until(|| self.0.turns.lock().capturing.is_empty()).then_some(guard)
+        let is_clear = || {
+            let turns = self.0.turns.lock();
+            turns.capturing.iter().all(|thread| turns.waiters.contains(thread))
+        };
+        wait_until(MAX_PAUSES, is_clear).then_some(guard)
+    }
+
+    pub(crate) fn is_capturing_on_this_thread(&self) -> bool {
+        self.0.turns.lock().capturing.contains(&StreamKey::of_this_thread())
     }
 
     /// Calls `attempt`, and again [between captures](Self::between_captures) if one has hidden a stream.
@@ -88,32 +93,37 @@ impl Device {
 }
 
 impl CaptureWatch<'_> {
+    /// Whether another thread has one under way now, or one has ended.
     pub(crate) fn has_seen_one(&self) -> bool {
         let turns = self.device.0.turns.lock();
-        turns.ended != self.ended || !turns.capturing.is_empty()
+        turns.ended != self.ended
+            || turns.capturing.iter().any(|&thread| thread != StreamKey::of_this_thread())
     }
 }
 
 impl Drop for CaptureUnderWay {
     fn drop(&mut self) {
         let mut turns = self.device.0.turns.lock();
-        if let Some(index) = turns.capturing.iter().position(|&thread| thread == self.thread) {
-            turns.capturing.swap_remove(index);
-        }
+        remove_one(&mut turns.capturing, self.thread);
         turns.ended += 1;
     }
 }
 
 impl Drop for BetweenCaptures<'_> {
     fn drop(&mut self) {
-        let mut turns = self.0.0.turns.lock();
-        turns.waiters = turns.waiters.saturating_sub(1);
+        remove_one(&mut self.0.0.turns.lock().waiters, StreamKey::of_this_thread());
+    }
+}
+
+fn remove_one(threads: &mut Vec<StreamKey>, thread: StreamKey) {
+    if let Some(index) = threads.iter().position(|&other| other == thread) {
+        threads.swap_remove(index);
     }
 }
 
 /// Says whether `is_done` came true in time.
-fn wait_until(is_done: impl Fn() -> bool) -> bool {
-    (0..MAX_PAUSES).any(|_| {
+fn wait_until(pauses: usize, is_done: impl Fn() -> bool) -> bool {
+    (0..pauses).any(|_| {
         let done = is_done();
         if !done {
             thread::sleep(PAUSE);

@@ -166,7 +166,7 @@ impl Allocator {
         let needs_no_check = !shared.routes().any()
             && !shared.sleep_barrier().has_sleepers()
             && shared.routes().lost_contents() == 0
-            && !shared.has_passed_a_lane()
+            && !shared.has_mixed_lanes()
             && stream.device() == shared.device();
         let home = directory::recent_lane_for(shared.id(), stream.key()).filter(|_| needs_no_check);
         move |buffer| buffer.block().is_some_and(|block| Some(block.lane) == home)

@@ -79,7 +79,8 @@ suite! {
         let report = retained(rig.alloc.leak_scope(|| {
             address = raw::allocate(&rig.alloc, 2 * KIB, &rig.stream)?;
             // No fence can be set on the legacy stream while a blocking one is capturing.
-            rig.buffer(KIB).address_on(&rig.device.legacy_stream())?;
+            let block = rig.buffer(KIB);
+            block.address_on(&rig.device.legacy_stream())?;
             per_thread.begin_capture(CaptureMode::Global)
         }));
         per_thread.end_capture().unwrap();

@@ -42,16 +42,27 @@ suite! {
     }
 
     fn a_small_survivor_does_not_hold_the_chunks_of_a_huge_block(rig: &Rig) {
-        drop(rig.buffer(4096 * MIB));
-        rig.stream.synchronize().unwrap();
-        let _survivor = rig.buffer(3 * MIB);
-        assert!(rig.trimmed() <= 4 * MIB, "{}", rig.reserved());
+        // It may come while the block is live, after that on a busy stream, or after another huge one.
+        for (is_freed_first, between) in [(false, 0), (true, 0), (true, 4200 * MIB)] {
+            let rig = rig.with_new_stream();
+            let mut huge = Some(rig.buffer(8191 * MIB - MIB / 2));
+            rig.stall(&rig.stream);
+            drop(huge.take_if(|_| is_freed_first));
+            let between = rig.buffer(between);
+            let survivor = rig.buffer(MIB + 512);
+            drop((huge, between));
+            assert!(rig.trimmed() <= 34 * MIB, "{}", rig.reserved());
+            drop(survivor);
+            rig.trimmed();
+        }
+    }
 
-        // Having met both sizes, the stream keeps its cache for both.
-        drop(rig.buffer(4096 * MIB));
-        let _another = rig.buffer(3 * MIB);
-        assert!(rig.reserved() >= 4096 * MIB);
-        assert!(rig.trimmed() <= 36 * MIB, "{}", rig.reserved());
+    fn a_stream_that_reuses_huge_blocks_keeps_its_cache(rig: &Rig) {
+        for _ in 0..2 {
+            drop(rig.buffer(4096 * MIB));
+            drop(rig.buffer(3 * MIB));
+        }
+        assert_eq!(rig.reserved(), 4096 * MIB);
     }
 
     fn a_cache_that_is_filling_up_takes_little_more_than_it_needs(rig: &Rig) {

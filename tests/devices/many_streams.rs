@@ -238,6 +238,54 @@ suite! {
         on_another_thread(capture);
     }
 
+    fn a_capture_can_have_memory_that_was_given_up_before_it(rig: &Rig) {
+        rig.alloc.set_limit(Some(64 * MIB as u64));
+        let (own, fork) = (rig.device.per_thread_stream(), rig.new_stream());
+        let used_on = |stream: &Stream| drop(rig.buffer(48 * MIB).address_on(stream));
+        let captured = || {
+            let body = |_: &_| rig.alloc.allocate(48 * MIB, &own).map(drop);
+            rig.alloc.private_pool().capture(&own, body).unwrap().0.replay(&own).unwrap();
+        };
+        let ways: [&dyn Fn(); 4] = [
+            &|| used_on(&own),
+            &|| used_on(&rig.device.legacy_stream()),
+            &captured,
+            &|| take_turn(rig, &fork, 1, 48 * MIB),
+        ];
+        for give_up in ways {
+            give_up();
+            let body = |_: &_| {
+                fork.wait_for(&own)?;
+                rig.alloc.allocate(32 * MIB, &fork)?.view(0..512)?.fill(&fork, 1)?;
+                own.wait_for(&fork)
+            };
+            on_another_thread(|| rig.alloc.private_pool().capture(&own, body).unwrap());
+        }
+    }
+
+    fn dropping_an_output_does_not_make_a_replay_wait_for_a_later_capture(rig: &Rig) {
+        let own = rig.device.per_thread_stream();
+        let (graph, output) = rig.pool.capture(&own, |_| Ok(rig.filled_on(&own, KIB, 1))).unwrap();
+        graph.replay(&own).unwrap();
+        drop(output);
+        let body = |_: &_| on_another_thread(|| graph.replay(&rig.stream));
+        on_another_thread(|| rig.alloc.private_pool().capture(&own, body).unwrap());
+    }
+
+    fn a_borrowed_block_is_poisoned_before_its_lender_writes_to_it(rig: &Rig) {
+        rig.alloc.set_checks(Checks::Full);
+        rig.alloc.set_limit(Some(2 * MIB as u64));
+        let (borrower, _neighbour) = (rig.new_stream(), rig.buffer(KIB));
+        for _ in 0..10 {
+            rig.stall(&borrower);
+            let block = rig.alloc.allocate(KIB, &borrower).unwrap();
+            block.fill(&rig.stream, 7).unwrap();
+            rig.stream.synchronize().unwrap();
+            borrower.synchronize().unwrap();
+            assert_holds(&block, &rig.stream, 7);
+        }
+    }
+
     fn an_allocation_waits_for_a_capture_that_hides_freed_memory(rig: &Rig) {
         rig.alloc.set_limit(Some(64 * MIB as u64));
         let own = rig.device.per_thread_stream();
@@ -277,6 +325,27 @@ suite! {
             drop(blocks);
             rig.trimmed();
         }
+    }
+
+    /// Such a block would otherwise be freed on the fast path, like any other of a thread that is not capturing.
+    fn a_helpers_new_block_is_kept_if_its_stream_joins_a_capture(rig: &Rig) {
+        let helper = rig.with_new_stream();
+        drop(helper.buffer(KIB));
+        let (graph, output) = rig.pool.capture(&rig.stream, |_| {
+            let output = rig.buffer(KIB);
+            on_another_thread(|| {
+                drop(helper.buffer(KIB));
+                let table = helper.filled(KIB, 7);
+                helper.stream.synchronize().unwrap();
+                helper.stream.wait_for(&rig.stream).unwrap();
+                helper.copy_unrecorded(&output, &table);
+            });
+            rig.stream.wait_for(&helper.stream).map(|()| output)
+        }).unwrap();
+        let _later = helper.filled(KIB, 9);
+        helper.stream.synchronize().unwrap();
+        graph.replay(&rig.stream).unwrap();
+        assert_holds(&output, &rig.stream, 7);
     }
 
     fn no_stream_is_hidden_as_its_capture_ends(rig: &Rig) {

@@ -26,6 +26,26 @@ fn reserved(rig: &Rig) -> usize {
 }
 
 suite! {
+    fn a_plan_is_never_larger_than_no_plan(rig: &Rig) {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..if rig.device.is_host() { 150 } else { 10 } {
+            let unit = [2 * MIB, 300 * KIB][random.usize(..2)];
+            let steps: Vec<_> = (0..30).map(|_| (random.usize(..8), random.usize(1..10) * unit)).collect();
+            let body = |_: &_| {
+                let mut blocks = [const { None }; 8];
+                for &(index, bytes) in &steps {
+                    blocks[index] = Some(rig.alloc.allocate(bytes, &rig.stream)?);
+                }
+                Ok(())
+            };
+            let [plain, planned] = [(); 2].map(|()| rig.alloc.private_pool());
+            let _plain = plain.capture(&rig.stream, body).unwrap();
+            let without = plain.stats().reserved_bytes;
+            let _planned = planned.capture_planned(&rig.stream, CaptureOptions::default(), body).unwrap();
+            assert!(planned.stats().reserved_bytes <= without, "{steps:?}");
+        }
+    }
+
     fn a_plan_needs_only_what_is_live_and_the_device_agrees(rig: &Rig) {
         drop(rig.pool.capture(&rig.stream, |_| awkward(rig, 64 * MIB, 7)).map(|_| assert_eq!(reserved(rig), 514 * MIB)));
         rig.alloc.trim().unwrap();

@@ -52,7 +52,7 @@ impl Region {
         let bytes: u64 = captures.iter().map(|lifetimes| lifetimes.bytes()).sum();
         let len = bytes.min(core.device().capacity()).next_multiple_of(PAGE);
         let mut region = Self {
-            addresses: 0..len.max(core.region_len(LARGE)),
+            addresses: 0..len.max(core.region_len(LARGE, len.saturating_mul(16))),
             occupants: Vec::new(),
             touched: Coverage::default(),
             feeders: AHashMap::new(),
@@ -202,7 +202,8 @@ fn back(
         }
         let back_span = |span: &Range<u64>| {
             let growth = lane.memory().growth_at(LARGE, shifted(span, region.start));
-            growth.map_or(Ok(()), |growth| lane.grow(LARGE, growth, core.pace(LARGE), None, &[]))
+            let pace = core.pace(lane.memory(), LARGE);
+            growth.map_or(Ok(()), |growth| lane.grow(LARGE, growth, pace, None, &[]))
         };
         match missing.iter().try_for_each(back_span) {
             Ok(()) => return Ok(Some(region.start)),

@@ -59,7 +59,7 @@ fn arm(shared: &Shared, block: BlockRef, routed: &RoutedRequest<'_>) -> Result<(
         log.arm(stream, guarded, Stage::Born)?;
         let poisoned = stream.fence()?;
         if let Some(mut lane) = block.lane.lock() {
-            lane.guards_mut().0.armed_at(block.slot, poisoned);
+            lane.guards_mut().0.armed_at(block.slot, stream, poisoned);
         }
         Ok(())
     };

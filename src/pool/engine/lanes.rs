@@ -81,6 +81,13 @@ impl LaneList {
         oldest_first(sample)
     }
 
+    /// Like [`sample`](Self::sample), without the private pools.
+    pub(super) fn sample_of_streams(&mut self, count: usize) -> Vec<LaneRef> {
+        let mut sample = Vec::new();
+        self.streams.sample(count, &mut sample);
+        oldest_first(sample)
+    }
+
     /// Has the next few samples include `lane`, because it may soon have memory to spare.
     pub(super) fn note_recent(&mut self, lane: LaneRef) {
         for rota in [&mut self.streams, &mut self.pools] {

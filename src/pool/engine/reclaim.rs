@@ -16,7 +16,7 @@ const MANY_LANES: usize = 64;
 pub(crate) enum Goal {
     /// Up to this many bytes that their lanes can spare, without waiting for the device.
     Spare(u64),
-    /// Only [coarse](Chunk::is_coarse) chunks, without waiting for the device.
+    /// Only [coarse](Chunk::is_coarse) chunks, waiting for their stream as needed.
     Coarse,
     /// Everything that is idle, waiting for streams as needed.
     All,
@@ -25,8 +25,8 @@ pub(crate) enum Goal {
 impl Goal {
     fn patience(self) -> Patience {
         match self {
-            Self::Spare(_) | Self::Coarse => Patience::Brief,
-            Self::All => Patience::Endless,
+            Self::Spare(_) => Patience::Brief,
+            Self::Coarse | Self::All => Patience::Endless,
         }
     }
 }

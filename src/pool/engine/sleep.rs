@@ -27,7 +27,7 @@ impl Core {
     pub(crate) fn sleep_pool(&self, lane: LaneRef) -> Result<u64> {
         let stream = self.device().new_stream()?;
         let _sleep = self.sleep.lock();
-        self.sleep_lanes(&[lane], &stream)
+        self.device().despite_captures(|| self.sleep_lanes(&[lane], &stream))
     }
 
     /// Puts the default pool to sleep, and every private pool that is not made of segments.
@@ -42,7 +42,7 @@ impl Core {
             |lane: &Lane| !lane.is_private() || lane.memory().backing() == Backing::Virtual;
         let lanes: Vec<_> =
             self.locked_lanes().filter(|lane| can_sleep(lane)).map(|lane| lane.this()).collect();
-        self.sleep_lanes(&lanes, &stream).inspect_err(|_| {
+        self.device().despite_captures(|| self.sleep_lanes(&lanes, &stream)).inspect_err(|_| {
             let has_begun =
                 locked(&lanes).any(|lane| !lane.is_private() && lane.memory().is_asleep());
             self.is_default_asleep.store(was_asleep || has_begun, Ordering::Release);

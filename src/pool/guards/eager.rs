@@ -9,18 +9,25 @@ use crate::device::{CaptureStatus, DeviceResult, Fence, Patience, Stream};
 use crate::pool::memory::{Memory, Slot, Wait};
 
 impl LaneGuards {
-    /// Notes that a new block's guard bytes and poison will have been written at `poisoned`.
-    pub(crate) fn armed_at(&mut self, slot: Slot, poisoned: Fence) {
+    /// Notes that a new block's guard bytes and poison will have been written at `poisoned`, on `stream`.
+    pub(crate) fn armed_at(&mut self, slot: Slot, stream: &Stream, poisoned: Fence) {
         if let Some(guard) = self.table.get_mut(slot) {
             guard.state = State::Armed;
-            guard.poisoned = Some(Arc::new(poisoned));
+            guard.poisoned = Some((stream.key(), Arc::new(poisoned)));
         }
     }
 
     /// The point at which a block's poison has been written, if that is done outside any graph.
     #[inline]
     pub(crate) fn poisoned(&self, slot: Slot) -> Option<&Arc<Fence>> {
-        self.table.get(slot)?.poisoned.as_ref()
+        self.table.get(slot)?.poisoned.as_ref().map(|(_, poisoned)| poisoned)
+    }
+
+    /// Like [`poisoned`](Self::poisoned), unless work on `stream` comes after that point anyway.
+    #[inline]
+    pub(crate) fn poisoned_apart_from(&self, slot: Slot, stream: &Stream) -> Option<&Arc<Fence>> {
+        let (writer, poisoned) = self.table.get(slot)?.poisoned.as_ref()?;
+        (*writer != stream.key()).then_some(poisoned)
     }
 
     /// Keeps a pending block until its guard bytes have been checked.

@@ -19,7 +19,7 @@ pub(crate) use log::{GuardLog, GuardedBlock};
 use slab::Slab;
 
 use super::memory::{BlockState, Extras, Memory, SideTable, Slot, Validity, Wait, ensure};
-use crate::device::Fence;
+use crate::device::{Fence, StreamKey};
 use crate::history::Stack;
 
 /// The guards of one lane's blocks.
@@ -39,8 +39,8 @@ pub(crate) struct LaneGuards {
 #[derive(Default)]
 struct Guard {
     state: State,
-    /// For a block of the default pool, the point at which its poison has been written.
-    poisoned: Option<Arc<Fence>>,
+    /// For a block of the default pool, the stream that writes its poison, and the point at which it has.
+    poisoned: Option<(StreamKey, Arc<Fence>)>,
     /// Where each clone of the block's handle was made.
     clones: Slab<CloneOrigin>,
 }

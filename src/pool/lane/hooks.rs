@@ -84,9 +84,7 @@ impl Lane {
     /// or the lane has passed to another stream.
     pub(crate) fn take(&mut self, routed: &RoutedRequest<'_>) -> Result<Option<Taken>, Refusal> {
         self.refuse_asleep().map_err(Refusal::Asleep)?;
-        if routed.home().is_some_and(|home| !self.is_home(home))
-            || self.wants_finer_chunks(routed.request)
-        {
+        if routed.home().is_some_and(|home| !self.is_home(home)) || self.wants_finer_chunks() {
             return Ok(None);
         }
         let slot = match (routed.destination, self.as_pool()) {
@@ -122,6 +120,7 @@ impl Lane {
             // Once the capture is over, the stream may use the block for real without telling us.
             self.memory.note_user(slot, routed.stream);
         } else if !self.is_home(routed.stream) {
+            self.shared.note_mixed_lane();
             self.note_use(slot, routed.stream);
         }
         (self.block_ref(slot), self.memory[slot].address)
@@ -146,9 +145,7 @@ impl Lane {
         if self.is_private() {
             return self.use_output(slot, stream, usage, None);
         }
-        if let Some(poisoned) =
-            self.guards.poisoned(slot).filter(|_| !self.is_own_stream(slot, stream))
-        {
+        if let Some(poisoned) = self.guards.poisoned_apart_from(slot, stream) {
             wait_for_poison(stream, poisoned)?;
         }
         self.note_announced_use(slot, stream, Some(usage));

@@ -310,7 +310,10 @@ impl Lane {
             Role::Stream { home } => {
                 FreeSpanUsers::new(home.iter().cloned().collect(), self.last_free)
             }
-            Role::Private(_) => FreeSpanUsers::new(self.last_users(), Moment::LATEST),
+            Role::Private(pool) => FreeSpanUsers::new(
+                self.last_users(),
+                self.last_free.max(pool.order().last_run_queued()),
+            ),
         }
     }
 
@@ -355,7 +358,7 @@ impl Lane {
     pub(crate) fn pass_to(&mut self, stream: &Stream) {
         let Role::Stream { home } = &mut self.role else { return };
         let former = home.replace(stream.bind()).filter(|home| !home.is_finished(Patience::None));
-        self.shared.note_passed_lane();
+        self.shared.note_mixed_lane();
         self.tenancies.end(former, &self.memory);
         self.idle_policy = IdlePolicy::Untested;
         let stream = self.source().stream;

@@ -34,8 +34,9 @@ pub(super) struct Pacing {
     /// The bytes that the lane has grown by since its count of frees was last seen to change, and that count.
     streak: u64,
     frees: u64,
-    /// A smaller block has wanted the bytes of a huge one, so the lane will map no more coarse chunks.
-    has_mixed_sizes: bool,
+    /// A request has followed the free of a huge block, so the lane will map no more coarse chunks.
+    reuses_huge_blocks: bool,
+    borrowings: u64,
 }
 
 impl Lane {
@@ -60,36 +61,38 @@ impl Lane {
         }
         let growth = growth.ahead(self.pacing.streak, pace);
         self.pacing.streak += growth.bytes;
-        let is_coarse = growth.bytes >= HUGE && !has_limit && !self.pacing.has_mixed_sizes;
-        if is_coarse {
-            self.flags.set(Flags::COARSE, true);
-        }
+        let is_coarse = growth.bytes >= HUGE && !has_limit && !self.pacing.reuses_huge_blocks;
         (growth, if is_coarse { pace.coarse(growth.bytes) } else { pace })
     }
 
-    /// Whether the lane's free coarse chunks should be released before `request` can land in one.
-    pub(crate) fn wants_finer_chunks(&mut self, request: Request) -> bool {
-        if !self.flags.has(Flags::COARSE) || request.len() >= HUGE {
+    /// Whether the lane has free coarse chunks. No new block may lie in one, so they must be released first.
+    pub(crate) fn wants_finer_chunks(&mut self) -> bool {
+        if !self.flags.has(Flags::COARSE) {
             return false;
         }
         let has_free_one = self.memory.has_free_coarse_chunk();
         self.flags.set(Flags::COARSE, has_free_one);
-        self.pacing.has_mixed_sizes |= has_free_one;
+        self.pacing.reuses_huge_blocks |= has_free_one;
         has_free_one
     }
 
-    /// Lets a small `request` have the coarse chunks that could not be released.
-    pub(crate) fn settle_for_coarse_chunks(&mut self, request: Request) {
-        if request.len() < HUGE {
-            self.flags.set(Flags::COARSE, false);
+    /// Lets new blocks have the coarse chunks that a capture has kept us from releasing.
+    pub(crate) fn settle_for_coarse_chunks(&mut self) {
+        self.flags.set(Flags::COARSE, false);
+    }
+
+    /// Notes a new block, so that the next request hears if a huge one has left coarse chunks.
+    pub(super) fn note_if_huge(&mut self, slot: Slot) {
+        if self.memory[slot].len() >= HUGE {
+            self.memory.add_extra(slot, Extras::HUGE);
         }
     }
 
-    /// Notes a new block, so that the next small request hears if a huge one has left coarse chunks.
-    pub(super) fn note_if_huge(&mut self, slot: Slot) {
-        if self.flags.has(Flags::COARSE) && self.memory[slot].len() >= HUGE {
-            self.memory.add_extra(slot, Extras::HUGE);
-        }
+    /// Counts a request that is about to borrow from another lane, and says whether this lane has borrowed so
+    /// often that it should grow for once.
+    pub(crate) fn is_tired_of_borrowing(&mut self) -> bool {
+        self.pacing.borrowings += 1;
+        self.pacing.borrowings.is_multiple_of(64)
     }
 
     pub(crate) fn withdraw_coarse(&mut self) -> Vec<WithdrawnChunk> {

@@ -22,7 +22,7 @@ pub(crate) struct Shared {
     history: Arc<History>,
     /// `u64::MAX` if there is none.
     limit: AtomicU64,
-    has_passed_a_lane: AtomicBool,
+    has_mixed_lanes: AtomicBool,
 }
 
 impl Shared {
@@ -38,7 +38,7 @@ impl Shared {
             guard_log: GuardLog::default(),
             history: Arc::default(),
             limit: AtomicU64::new(u64::MAX),
-            has_passed_a_lane: AtomicBool::new(false),
+            has_mixed_lanes: AtomicBool::new(false),
         }
     }
 
@@ -87,13 +87,13 @@ impl Shared {
 
     /// Whether a block's lane may have a home other than the stream that allocated the block.
     #[inline]
-    pub(crate) fn has_passed_a_lane(&self) -> bool {
-        self.has_passed_a_lane.load(Ordering::Acquire)
+    pub(crate) fn has_mixed_lanes(&self) -> bool {
+        self.has_mixed_lanes.load(Ordering::Acquire)
     }
 
-    pub(super) fn note_passed_lane(&self) {
-        if !self.has_passed_a_lane() {
-            self.has_passed_a_lane.store(true, Ordering::Release);
+    pub(super) fn note_mixed_lane(&self) {
+        if !self.has_mixed_lanes() {
+            self.has_mixed_lanes.store(true, Ordering::Release);
         }
     }
 

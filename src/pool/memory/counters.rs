@@ -216,7 +216,7 @@ impl LaneCounters {
         }
     }
 
-    pub(super) fn pending_bytes(&self) -> u64 {
+    pub(crate) fn pending_bytes(&self) -> u64 {
         self.meter.pending.load(Relaxed)
     }
 

@@ -40,6 +40,7 @@ pub(crate) use validate::{Validity, ensure};
 
 use super::options::Backing;
 use crate::device::{BoundStream, Stream, StreamKey};
+use crate::sync::Moment;
 
 /// ```text
 /// the heaps' used spans = gaps + live blocks + pending blocks + spans that are set aside
@@ -334,7 +335,7 @@ impl Memory {
     pub(crate) fn wait_for_users(&mut self, slot: Slot) {
         let block = &mut self.blocks[slot];
         block.state = BlockState::Pending(Wait::Streams);
-        self.waiting.push(slot, std::mem::take(&mut block.users));
+        self.waiting.push(slot, std::mem::take(&mut block.users), Moment::now());
     }
 
     /// Notes that a pending block is now on one of the guards' lists.

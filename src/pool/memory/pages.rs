@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-use super::{Chunk, Grown, Growth, LARGE, Memory, Pace, Request, Search, Slot};
+use super::{Chunk, Grown, Growth, LARGE, Memory, Pace, Request, SMALL, Search, Slot};
 use crate::device::{Device, DeviceResult};
 use crate::pool::options::Backing;
 
@@ -35,10 +35,15 @@ impl Memory {
         self.arenas.iter().flat_map(|arena| arena.chunks.iter())
     }
 
+    pub(crate) fn backed_bytes(&self, arena: usize) -> u64 {
+        self.arenas[arena].chunks.bytes()
+    }
+
     /// The bytes of the chunks that no block occupies.
     pub(crate) fn free_bytes(&self) -> u64 {
-        let backed: u64 = self.arenas.iter().map(|arena| arena.chunks.bytes()).sum();
-        backed - self.counters.live().len - self.counters.pending_bytes()
+        self.backed_bytes(SMALL) + self.backed_bytes(LARGE)
+            - self.counters.live().len
+            - self.counters.pending_bytes()
     }
 
     pub(crate) fn has_free_coarse_chunk(&self) -> bool {

@@ -3,23 +3,25 @@
 //! Giving something up makes no driver call. The point is marked later, by a slow path, with one
 //! fence for everything that has gathered since the last.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::device::{BoundStream, DeviceResult, Fence, Patience};
+use crate::device::{BoundStream, DeviceResult, Fence, Patience, StreamKey};
 use crate::sync::Moment;
 
 pub(crate) type Streams = SmallVec<[BoundStream; 1]>;
 
 /// Items that each wait for a set of streams.
-pub(crate) struct Waitlist<T>(Vec<Queue<T>>);
+pub(crate) struct Waitlist<T>(BTreeMap<SmallVec<[StreamKey; 2]>, Queue<T>>);
 
 /// All that waits for one set of streams. Batches pass in order, so only the oldest is ever queried.
 struct Queue<T> {
     streams: Streams,
     unfenced: Vec<T>,
+    /// Those wait for no work that was queued after this was read.
+    moment: Moment,
     batches: VecDeque<(Fences, Vec<T>)>,
 }
 
@@ -82,7 +84,7 @@ impl FreeSpanUsers {
 
 impl<T> Default for Waitlist<T> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self(BTreeMap::new())
     }
 }
 
@@ -93,24 +95,26 @@ impl<T> Waitlist<T> {
 
     /// Everything that waits, with the streams that it waits for.
     pub(crate) fn iter(&self) -> impl Iterator<Item = (&T, &Streams)> {
-        self.0.iter().flat_map(|queue| {
+        self.0.values().flat_map(|queue| {
             let fenced = queue.batches.iter().flat_map(|(_, items)| items);
             fenced.chain(&queue.unfenced).map(|item| (item, &queue.streams))
         })
     }
 
-    pub(crate) fn push(&mut self, item: T, mut streams: Streams) {
+    /// Has `item` wait for the work that `streams` had at `moment`.
+    pub(crate) fn push(&mut self, item: T, mut streams: Streams, moment: Moment) {
         streams.sort_unstable_by_key(BoundStream::key);
-        match self.0.iter_mut().find(|queue| queue.streams == streams) {
-            Some(queue) => queue.unfenced.push(item),
-            None => self.0.push(Queue { streams, unfenced: vec![item], batches: VecDeque::new() }),
-        }
+        let keys = streams.iter().map(BoundStream::key).collect();
+        let empty = || Queue { streams, unfenced: Vec::new(), moment, batches: VecDeque::new() };
+        let queue = self.0.entry(keys).or_insert_with(empty);
+        queue.moment = if queue.unfenced.is_empty() { moment } else { queue.moment.max(moment) };
+        queue.unfenced.push(item);
     }
 
     /// Fences the items that have no fence yet, unless a capture hides one of their streams.
     pub(crate) fn fence(&mut self) -> DeviceResult<()> {
-        for queue in self.0.iter_mut().filter(|queue| !queue.unfenced.is_empty()) {
-            if let Some(fences) = Fences::of(&queue.streams)? {
+        for queue in self.0.values_mut().filter(|queue| !queue.unfenced.is_empty()) {
+            if let Some(fences) = Fences::as_of(&queue.streams, queue.moment)? {
                 queue.batches.push_back((fences, std::mem::take(&mut queue.unfenced)));
             }
         }
@@ -119,12 +123,12 @@ impl<T> Waitlist<T> {
 
     /// The newest fences of each queue. Once those have passed, so has every item that has a fence.
     pub(crate) fn last_fences(&self) -> Vec<Fences> {
-        self.0.iter().filter_map(|queue| Some(queue.batches.back()?.0.clone())).collect()
+        self.0.values().filter_map(|queue| Some(queue.batches.back()?.0.clone())).collect()
     }
 
     /// Moves the items whose fences have passed into `passed`, without blocking.
     pub(crate) fn take_passed(&mut self, passed: &mut Vec<T>) -> DeviceResult<()> {
-        let result = self.0.iter_mut().try_for_each(|queue| {
+        let result = self.0.values_mut().try_for_each(|queue| {
             while let Some((fences, items)) = queue.batches.front_mut()
                 && fences.passed(Patience::None)?
             {
@@ -133,7 +137,7 @@ impl<T> Waitlist<T> {
             }
             Ok(())
         });
-        self.0.retain(|queue| !queue.unfenced.is_empty() || !queue.batches.is_empty());
+        self.0.retain(|_, queue| !queue.unfenced.is_empty() || !queue.batches.is_empty());
         result
     }
 }
@@ -182,8 +186,8 @@ mod tests {
         let device = device();
         let [idle, capturing] = [(); 2].map(|()| device.new_stream().unwrap());
         let mut list = Waitlist::default();
-        list.push(1, smallvec![idle.bind(), capturing.bind().with_captured_work()]);
-        list.push(2, smallvec![idle.bind()]);
+        list.push(1, smallvec![idle.bind(), capturing.bind().with_captured_work()], Moment::now());
+        list.push(2, smallvec![idle.bind()], Moment::now());
 
         capturing.begin_capture(CaptureMode::ThreadLocal).unwrap();
         assert_eq!(passed(&mut list), [2]);

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use super::{Coverage, Writer};
-use crate::device::BoundStream;
+use super::{Coverage, RunOrder, Writer};
 use crate::pool::memory::{Memory, Slot, Waitlist};
 use crate::sync::{Mutex, rank};
 
@@ -94,10 +93,14 @@ impl Graphs {
     }
 
     /// Has the graphs whose leases have ended wait for the stream of the pool's last run.
-    pub(super) fn collect_dropped(&mut self, last_run: Option<&BoundStream>) {
+    pub(super) fn collect_dropped(&mut self, order: &RunOrder) {
         for number in self.ended.lock().drain(..) {
             if let Some(graph) = self.by_number.remove(&number) {
-                self.dropped.push(graph, last_run.into_iter().cloned().collect());
+                self.dropped.push(
+                    graph,
+                    order.last_run().into_iter().cloned().collect(),
+                    order.last_run_queued(),
+                );
             }
         }
     }

@@ -121,7 +121,7 @@ impl PrivatePool {
 
     /// The graphs, with those whose leases have ended now waiting for the pool's last run.
     pub(crate) fn graphs_mut(&mut self) -> &mut Graphs {
-        self.graphs.collect_dropped(self.order.last_run());
+        self.graphs.collect_dropped(&self.order);
         &mut self.graphs
     }
 
@@ -357,8 +357,10 @@ impl PrivatePool {
         slot: Slot,
         stream: BoundStream,
     ) {
-        if self.overwrites.is_checked(slot) || self.takes_scopes() {
+        if self.takes_scopes() {
             self.order.add_bound_reader(stream);
+        } else if self.overwrites.is_checked(slot) {
+            self.order.add_past_reader(stream);
         } else {
             memory.add_user(slot, stream);
         }

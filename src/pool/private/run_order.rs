@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::device::{BoundStream, Fence, Patience, Stream, StreamKey};
 use crate::pool::memory::{Streams, add_bound_once, add_once};
-use crate::sync::{RwLock, rank};
+use crate::sync::{Moment, RwLock, rank};
 use crate::{Error, Result};
 
 /// Written throughout each replay, which puts a pool's runs in one order. Read from the check of an output
@@ -28,8 +28,10 @@ pub(crate) struct RunOrder {
     readers: Streams,
     /// The end of the last run if that was on a per-thread stream, which other threads cannot always fence.
     last_end: Option<Fence>,
-    /// For the same reason, the ends of the reads that we have queued ourselves on per-thread streams.
-    ended_reads: BTreeMap<StreamKey, BoundStream>,
+    /// When the last run had been queued, if it was a replay and has been.
+    queued: Option<Moment>,
+    /// The per-thread streams whose reading is known to have been queued by some moment.
+    ended_reads: BTreeMap<StreamKey, (BoundStream, Moment)>,
 }
 
 impl RunOrder {
@@ -61,9 +63,17 @@ impl RunOrder {
         self.last_run.as_ref()
     }
 
+    /// No run has queued any work since this was read.
+    pub(crate) fn last_run_queued(&self) -> Moment {
+        self.queued.unwrap_or(Moment::LATEST)
+    }
+
     /// The streams whose work may still touch the pool's free bytes.
     pub(crate) fn users(&self) -> impl Iterator<Item = &BoundStream> {
-        self.last_run.iter().chain(&self.readers).chain(self.ended_reads.values())
+        self.last_run
+            .iter()
+            .chain(&self.readers)
+            .chain(self.ended_reads.values().map(|(read, _)| read))
     }
 
     pub(super) fn add_reader(&mut self, stream: &Stream) {
@@ -77,11 +87,25 @@ impl RunOrder {
     /// Notes that all of the reading on `stream` comes before `end`.
     pub(crate) fn end_reading(&mut self, stream: StreamKey, end: Fence) {
         if let Ok(index) = self.readers.binary_search_by_key(&stream, BoundStream::key) {
-            if self.ended_reads.len() >= MAX_ENDED_READS {
-                self.ended_reads.retain(|_, read| !read.is_finished(Patience::None));
-            }
-            self.ended_reads.insert(stream, self.readers.remove(index).up_to(end));
+            let read = self.readers.remove(index).up_to(end);
+            self.add_ended_read(stream, read);
         }
+    }
+
+    /// Adds a reader that has queued all its reading.
+    pub(crate) fn add_past_reader(&mut self, stream: BoundStream) {
+        if stream.key().is_per_thread() {
+            self.add_ended_read(stream.key(), stream);
+        } else {
+            self.add_bound_reader(stream);
+        }
+    }
+
+    fn add_ended_read(&mut self, stream: StreamKey, read: BoundStream) {
+        if self.ended_reads.len() >= MAX_ENDED_READS {
+            self.ended_reads.retain(|_, (read, _)| !read.is_finished(Patience::None));
+        }
+        self.ended_reads.insert(stream, (read, Moment::now()));
     }
 
     pub(crate) fn add_bound_reader(&mut self, stream: BoundStream) {
@@ -91,7 +115,7 @@ impl RunOrder {
     /// Forgets the readers that have no work left and can get no more, so that they do not pile up.
     pub(crate) fn forget_finished_readers(&mut self) {
         self.readers.retain(|reader| !reader.is_finished(Patience::Brief));
-        self.ended_reads.retain(|_, read| !read.is_finished(Patience::None));
+        self.ended_reads.retain(|_, (read, _)| !read.is_finished(Patience::None));
     }
 
     /// Makes `stream` wait for the last run and for the readers since, and then makes it the stream of
@@ -102,8 +126,8 @@ impl RunOrder {
         for reader in self.readers.iter().filter(|reader| reader.key() != key) {
             wait_for(stream, reader, None)?;
         }
-        for (_, read) in self.ended_reads.iter().filter(|&(&reader, _)| reader != key) {
-            wait_for(stream, read, None)?;
+        for (_, (read, moment)) in self.ended_reads.iter().filter(|&(&reader, _)| reader != key) {
+            stream.wait(&*read.fence_as_of(*moment)?.ok_or(Error::UserCapturing)?)?;
         }
         if self.last_run.as_ref().is_none_or(|previous| previous.key() != key) {
             if let Some(previous) = &self.last_run {
@@ -115,14 +139,14 @@ impl RunOrder {
         self.last_thread = Some(StreamKey::of_this_thread());
         self.readers.clear();
         self.ended_reads.clear();
-        self.last_end = None;
+        (self.last_end, self.queued) = (None, None);
         Ok(())
     }
 
-    /// Notes where the run that has just begun ends, if it is on a per-thread stream.
+    /// Notes that a replay has been queued, and where it ends if it is on a per-thread stream.
     #[inline]
     pub(crate) fn end_run(&mut self, end: Option<Fence>) {
-        self.last_end = end;
+        (self.last_end, self.queued) = (end, Some(Moment::now()));
     }
 }
 

@@ -7,28 +7,40 @@
 use crate::device::Patience;
 use crate::pool::engine::allocate::Stop;
 use crate::pool::engine::{Core, GrowthGuard, finish_frees};
-use crate::pool::lane::{Destination, LaneRef, RoutedRequest, Taken};
+use crate::pool::lane::{Destination, LaneGuard, LaneRef, RoutedRequest, Taken};
 use crate::pool::memory::{LARGE, SMALL};
 
 /// How many lanes a request asks, if it can also grow.
 const MAX_LENDERS_TRIED: usize = 4;
 
-/// Whether the streams' holes add up to so much that growing past them would soon reach the ceiling.
-pub(super) fn is_crowded(core: &Core) -> bool {
-    let room = core.shared.ceiling().saturating_sub(core.reserved());
-    room < core.shared.ceiling() / 4 && {
-        let stats = core.default_pool_stats();
-        stats.reserved_bytes.saturating_sub(stats.allocated_bytes) >= room
-    }
-}
+/// How many lanes it looks at.
+const SAMPLE: usize = 32;
 
-/// Takes the closest hole among blocks of the request's own size, in a lane whose stream is idle.
-pub(super) fn borrow_instead_of_growing(
+/// If the streams' holes add up to so much that growing past them would soon reach the ceiling, takes the closest
+/// one among blocks of the request's own size, in a lane whose stream is idle.
+pub(super) fn borrow_if_crowded(
     core: &Core,
     growth: &GrowthGuard<'_>,
+    own: LaneRef,
     routed: &RoutedRequest<'_>,
 ) -> Result<Option<Taken>, Stop> {
-    borrow(core, growth, routed.request.arena(), routed, Patience::Brief)
+    let ceiling = core.shared.ceiling();
+    let room = ceiling.saturating_sub(core.reserved());
+    if room >= ceiling / 4 {
+        return Ok(None);
+    }
+    // Otherwise a stream that has come late would never have a cache of its own.
+    if room >= ceiling / 16 && own.lock().is_some_and(|mut lane| lane.is_tired_of_borrowing()) {
+        return Ok(None);
+    }
+    let lenders = core.lanes.write().sample_of_streams(SAMPLE);
+    let unused =
+        |lane: LaneGuard| lane.memory().free_bytes() + lane.memory().counters().pending_bytes();
+    let unused: u64 = lenders.iter().filter_map(|lane| lane.lock()).map(unused).sum();
+    if lenders.len() < SAMPLE && unused < room {
+        return Ok(None);
+    }
+    borrow(core, growth, &lenders, routed.request.arena(), routed, Patience::Brief)
 }
 
 /// The last resort: any hole in a chunk that could not be released, even among the other sizes.
@@ -37,8 +49,9 @@ pub(super) fn borrow_anywhere(
     growth: &GrowthGuard<'_>,
     routed: &RoutedRequest<'_>,
 ) -> Result<Option<Taken>, Stop> {
-    match borrow(core, growth, SMALL, routed, Patience::Endless)? {
-        None => borrow(core, growth, LARGE, routed, Patience::Endless),
+    let lenders = core.lanes.read().of_streams();
+    match borrow(core, growth, &lenders, SMALL, routed, Patience::Endless)? {
+        None => borrow(core, growth, &lenders, LARGE, routed, Patience::Endless),
         taken => Ok(taken),
     }
 }
@@ -46,6 +59,7 @@ pub(super) fn borrow_anywhere(
 fn borrow(
     core: &Core,
     _: &GrowthGuard<'_>,
+    lenders: &[LaneRef],
     arena: usize,
     routed: &RoutedRequest<'_>,
     patience: Patience,
@@ -54,8 +68,7 @@ fn borrow(
         return Ok(None);
     }
     let mut holes = Vec::new();
-    let lenders = core.lanes.read().of_streams();
-    for lender in lenders {
+    for &lender in lenders {
         finish_frees(lender, Patience::Brief)?;
         let hole =
             lender.lock().and_then(|lane| lane.memory().find_free(arena, routed.request.len()));
@@ -82,7 +95,8 @@ fn borrow_from(
     let Some(mut lane) = lender.lock() else {
         return Ok(None);
     };
-    let Some(free) = lane.memory().find_free(arena, len) else { return Ok(None) };
+    let free = if lane.wants_finer_chunks() { None } else { lane.memory().find_free(arena, len) };
+    let Some(free) = free else { return Ok(None) };
     let span = free.span.start..free.span.start + len;
     let slot = lane.memory_mut().set_aside(free, span);
     let mut users = lane.free_span_users();

@@ -4,18 +4,22 @@ mod borrow;
 mod out_of_memory;
 mod take_over;
 
-use borrow::{borrow_anywhere, borrow_instead_of_growing, is_crowded};
+use borrow::{borrow_anywhere, borrow_if_crowded};
 pub(super) use out_of_memory::explain;
+use rangemap::RangeSet;
 use take_over::take_over_one_of;
 
 use super::allocate::{Failure, Stop, take};
 use super::{Core, Goal, GrowthGuard, finish_frees, trim_orphans};
 use crate::device::{AddressLimit, DeviceErrorKind, PAGE, Patience};
-use crate::pool::lane::{Destination, LaneRef, RoutedRequest, Taken, directory};
-use crate::pool::memory::{LARGE, Pace, Search};
+use crate::pool::lane::{Destination, LaneGuard, LaneRef, RoutedRequest, Taken, directory};
+use crate::pool::memory::{LARGE, Memory, Pace, Search};
 
 /// How many streams and how many pools the smallest growth looks at, for memory that it can have instead.
 const MIN_SAMPLE: usize = 16;
+
+/// How many addresses a large arena begins with, under a limit on those.
+const SMALLEST_REGION: u64 = 64 << 20;
 
 impl Core {
     /// Tries ever costlier ways to find memory.
@@ -36,9 +40,10 @@ impl Core {
             if could_fit && let Some(taken) = self.release_all_and_retry(&growth, lane, routed)? {
                 return Ok(taken);
             }
-            let may_fit_later = captures.has_seen_one()
-                && self.stats().allocated_bytes + routed.request.bytes <= self.shared.ceiling();
-            if no_captures.is_some() || !may_fit_later {
+            if no_captures.is_some()
+                || !captures.has_seen_one()
+                || !self.may_fit_after_captures(routed)
+            {
                 let report = Box::new(explain(self, &growth, lane, routed.request, routed.stack));
                 return Err(Stop::Failed(Failure::OutOfMemory { report, lane }));
             }
@@ -77,9 +82,7 @@ impl Core {
         {
             return Ok(Some(taken));
         }
-        if is_crowded(self)
-            && let Some(taken) = borrow_instead_of_growing(self, &growth, routed)?
-        {
+        if let Some(taken) = borrow_if_crowded(self, &growth, lane, routed)? {
             return Ok(Some(taken));
         }
         let missing = lane
@@ -89,18 +92,34 @@ impl Core {
         self.grow_until_taken(&growth, lane, routed, Search::Quick)
     }
 
-    /// Like [`take`], but first releases what a huge block has left, if its stream is idle.
+    /// Whether it is worth waiting for other threads' captures to end.
+    fn may_fit_after_captures(&self, routed: &RoutedRequest<'_>) -> bool {
+        // A thread that helps with another's capture would be waiting for itself.
+        if !routed.stream.is_known_to_run() && !self.device().is_capturing_on_this_thread() {
+            return false;
+        }
+        let held_for_good = |mut lane: LaneGuard| {
+            let pool = lane.as_pool()?;
+            pool.pool
+                .graphs_mut()
+                .dropped_mut()
+                .is_empty()
+                .then(|| pool.memory.held_free_bytes(&RangeSet::new()))
+        };
+        let held: u64 = self.locked_lanes().filter_map(held_for_good).sum();
+        self.stats().allocated_bytes + held + routed.request.bytes <= self.shared.ceiling()
+    }
+
+    /// Like [`take`], but first releases the chunks that a huge block has left.
     fn take_from_fine_chunks(
         &self,
         growth: &GrowthGuard<'_>,
         lane: LaneRef,
         routed: &RoutedRequest<'_>,
     ) -> Result<Option<Taken>, Stop> {
-        if lane.lock().is_some_and(|mut lane| lane.wants_finer_chunks(routed.request)) {
+        if lane.lock().is_some_and(|mut lane| lane.wants_finer_chunks()) {
             self.release_idle(growth, lane, Goal::Coarse)?;
-            lane.lock()
-                .into_iter()
-                .for_each(|mut lane| lane.settle_for_coarse_chunks(routed.request));
+            lane.lock().into_iter().for_each(|mut lane| lane.settle_for_coarse_chunks());
         }
         Ok(take(lane, routed)?)
     }
@@ -163,15 +182,17 @@ impl Core {
         // Only a private pool's lane can close while the growth lock is held.
         let mut lane = lane.lock().ok_or(Stop::RouteClosed)?;
         let request = routed.request;
-        lane.settle_for_coarse_chunks(request);
+        lane.settle_for_coarse_chunks();
         // In a capture with branches, the free span that a growth extends may turn out to be another
         // branch's. So one growth is not always enough.
         loop {
             if let Some(taken) = lane.take(routed)? {
                 return Ok(Some(taken));
             }
-            let (mut growth, mut pace) =
-                (lane.memory().growth_for(request, search), self.pace(request.arena()));
+            let (mut growth, mut pace) = (
+                lane.memory().growth_for(request, search),
+                self.pace(lane.memory(), request.arena()),
+            );
             if !self.has_room_for(growth.bytes) {
                 return Ok(None);
             }
@@ -188,18 +209,21 @@ impl Core {
         }
     }
 
-    pub(crate) fn pace(&self, arena: usize) -> Pace {
-        Pace::new(self.region_len(arena), self.shared.ceiling())
+    /// The pace for one arena of `memory`.
+    pub(crate) fn pace(&self, memory: &Memory, arena: usize) -> Pace {
+        Pace::new(self.region_len(arena, memory.backed_bytes(arena)), self.shared.ceiling())
     }
 
-    /// How many addresses to reserve at a time. A process has room for only a thousand or so ranges as
-    /// large as a GPU, so they shrink as lanes multiply. Under a limit on its addresses, each range leaves
-    /// most of the room for others.
-    pub(crate) fn region_len(&self, arena: usize) -> u64 {
+    /// How many addresses to reserve at a time, for an arena that has needed `bytes` so far.
+    ///
+    /// A process has room for only a thousand or so ranges as large as a GPU, so they shrink as lanes multiply.
+    /// Under a limit on its addresses they start small and double, to leave room for the host's own memory.
+    pub(crate) fn region_len(&self, arena: usize, bytes: u64) -> u64 {
         let share = if arena == LARGE { 1 } else { 64 };
         let crowding = 1 + self.lane_count() as u64 / 32;
-        let most =
-            AddressLimit::now().map_or(u64::MAX, |addresses| addresses.room / 8).min(1 << 40);
-        (self.device().capacity().min(most) / share / crowding).next_multiple_of(PAGE).max(PAGE)
+        let usual = self.device().capacity().min(1 << 40) / share / crowding;
+        let sparing =
+            |addresses: AddressLimit| bytes.max(SMALLEST_REGION / share).min(addresses.room / 8);
+        AddressLimit::now().map_or(usual, sparing).min(usual).next_multiple_of(PAGE).max(PAGE)
     }
 }

@@ -6,6 +6,7 @@
 mod pins;
 mod route;
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 pub(crate) use pins::{Pin, Reason};
@@ -15,7 +16,7 @@ use smallvec::SmallVec;
 use super::{BlockRef, LaneRef};
 use crate::device::{CaptureId, CaptureStatus, DeviceResult, Stream, StreamKey};
 use crate::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use crate::sync::{ReadGuard, RwLock, rank};
+use crate::sync::{ReadGuard, RwLock, per_thread, rank};
 
 #[derive(Default)]
 pub(crate) struct Routes {
@@ -26,9 +27,10 @@ pub(crate) struct Routes {
     captures: AtomicUsize,
     warm_ups: AtomicUsize,
     scopes: AtomicUsize,
-    /// The [bits](bit) of the threads that have opened those routes, and of the streams that warm up. A scope
-    /// may take any allocation, so it sets all of them.
-    involved: AtomicU64,
+    /// The [bits](bit) of the threads that have opened those routes.
+    threads: AtomicU64,
+    /// The bits of the streams that warm up. A scope may take any allocation, so it sets all of them.
+    streams: AtomicU64,
     /// How many routes have ever been opened.
     epoch: AtomicU64,
     has_had_scopes: AtomicBool,
@@ -39,15 +41,12 @@ pub(crate) struct Routes {
 /// Threads and streams are numbered in order, so few that are in use together have the same bit.
 #[inline]
 fn bit(key: StreamKey) -> u64 {
-    1 << (key.number() % 32 + if key.is_per_thread() { 32 } else { 0 })
+    1 << (key.number() % 64)
 }
 
-fn involved_in(route: &Route) -> u64 {
-    match *route.matcher() {
-        Match::Capture { .. } => bit(route.thread()),
-        Match::Stream(stream) => bit(route.thread()) | bit(stream),
-        Match::Predicate(_) => u64::MAX,
-    }
+per_thread! {
+    /// This thread's bit, or 0 if it has never opened a route.
+    static OPENER: Cell<u64> = const { Cell::new(0) };
 }
 
 impl Routes {
@@ -61,8 +60,13 @@ impl Routes {
     /// is not capturing.
     #[inline]
     pub(super) fn is_bystander(&self, stream: StreamKey) -> bool {
-        self.involved.load(Ordering::Acquire) & (bit(stream) | bit(StreamKey::of_this_thread()))
-            == 0
+        self.streams.load(Ordering::Acquire) & bit(stream) == 0
+            && !self.may_have_one_from_this_thread()
+    }
+
+    #[inline]
+    fn may_have_one_from_this_thread(&self) -> bool {
+        self.threads.load(Ordering::Acquire) & OPENER.get() != 0
     }
 
     /// How many routes have ever been opened.
@@ -134,6 +138,7 @@ impl Routes {
         if let Match::Predicate(_) = matcher {
             self.has_had_scopes.store(true, Ordering::Release);
         }
+        OPENER.set(bit(StreamKey::of_this_thread()));
         let number = self.epoch.fetch_add(1, Ordering::AcqRel) + 1;
         self.counter_for(&matcher).fetch_add(1, Ordering::AcqRel);
         open.push(Arc::new(Route::new(matcher, target, number)));
@@ -153,8 +158,17 @@ impl Routes {
     }
 
     fn summarise(&self, open: &[Arc<Route>]) {
-        let involved = open.iter().fold(0, |bits, route| bits | involved_in(route));
-        self.involved.store(involved, Ordering::Release);
+        let streams_of = |route: &Route| match *route.matcher() {
+            Match::Capture { .. } => 0,
+            Match::Stream(stream) => bit(stream),
+            Match::Predicate(_) => u64::MAX,
+        };
+        self.streams
+            .store(open.iter().fold(0, |bits, route| bits | streams_of(route)), Ordering::Release);
+        self.threads.store(
+            open.iter().fold(0, |bits, route| bits | bit(route.thread())),
+            Ordering::Release,
+        );
         self.count.store(open.len(), Ordering::Release);
     }
 
@@ -228,7 +242,7 @@ impl Routes {
     #[inline]
     pub(crate) fn is_this_thread_capturing(&self) -> bool {
         self.captures.load(Ordering::Acquire) > 0
-            && self.involved.load(Ordering::Acquire) & bit(StreamKey::of_this_thread()) != 0
+            && self.may_have_one_from_this_thread()
             && self.all().iter().any(|route| route.is_capture_by_this_thread())
     }
 

@@ -8,8 +8,12 @@ use crate::pool::memory::Slot;
 /// No block has the address 0, so that marks an empty entry.
 const EMPTY: (u64, Slot) = (0, Slot::FIRST);
 
-/// The table is at most one part in this many full, so that most probes end at their first entry.
-const SPARSENESS: usize = 4;
+/// How many addresses a table of some length may hold. A probe that goes past its first entry is a mispredicted
+/// branch, so a table is kept very sparse for as long as that costs little memory.
+#[inline]
+fn capacity(entries: usize) -> usize {
+    if entries < 1 << 17 { entries / 16 } else { entries / 3 }
+}
 
 #[derive(Default)]
 pub(super) struct AddressTable {
@@ -35,7 +39,7 @@ impl AddressTable {
     /// `address` must not be in the table.
     #[inline]
     pub(super) fn insert(&mut self, address: u64, slot: Slot) {
-        if self.len * SPARSENESS >= self.entries.len() {
+        if self.len >= capacity(self.entries.len()) {
             self.grow();
         }
         let mut index = self.home(address);

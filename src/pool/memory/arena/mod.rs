@@ -43,9 +43,10 @@ impl Pace {
         Self { region, chunk: (ceiling / 1024 / PAGE * PAGE).clamp(PAGE, MAX_CHUNK) }
     }
 
-    /// The pace for one huge block of `bytes`, which has a few coarse chunks to itself.
+    /// The pace for one huge block of `bytes`, which has eight coarse chunks to itself. The page that it may
+    /// share with the next block is left over for a fine one.
     pub(crate) fn coarse(self, bytes: u64) -> Self {
-        Self { chunk: (bytes / 8).next_multiple_of(PAGE).max(self.chunk), ..self }
+        Self { chunk: ((bytes - PAGE) / 8 / PAGE * PAGE).max(self.chunk), ..self }
     }
 }
 
