@@ -48,6 +48,12 @@ typedef enum {
     GRAPHPOOL_STATUS_PANIC = 11,
     // A restore needs bytes that are held, or have been released.
     GRAPHPOOL_STATUS_CONFLICT = 12,
+    // A pool that the call needs is asleep.
+    GRAPHPOOL_STATUS_ASLEEP = 13,
+    // A sleep has discarded the block's contents.
+    GRAPHPOOL_STATUS_DISCARDED = 14,
+    // A sleep could not get host memory. Nothing has been lost.
+    GRAPHPOOL_STATUS_HOST_OUT_OF_MEMORY = 15,
 } graphpool_status;
 
 // The addresses that were live in a pool at one moment. It keeps none of them alive.
@@ -80,6 +86,8 @@ typedef struct {
     bool is_expandable;
     // Whether it is for requests of up to 1 MiB.
     bool is_small;
+    // Whether a sleep has given its memory back to the device.
+    bool is_asleep;
 } graphpool_segment;
 
 // A part of a segment. Later releases may add fields at the end.
@@ -154,6 +162,10 @@ typedef struct {
     uint64_t checkpoints;
     // How many times one has been restored.
     uint64_t restores;
+    // Device memory that sleeping pools have given back, and will need again to wake.
+    uint64_t sleeping_bytes;
+    // Host memory that holds the contents of sleeping pools, or is kept for their next sleep.
+    uint64_t host_copy_bytes;
 } graphpool_stats;
 
 #ifdef __cplusplus
@@ -337,6 +349,31 @@ graphpool_status graphpool_scope_finish(graphpool_scope *scope,
 // Ends a scope with no checks. Unless it has a predicate, what it left live and is not freed is a leak to
 // the pool's next scope.
 graphpool_status graphpool_scope_abandon(graphpool_scope *scope);
+
+// Gives all the device's memory back until `graphpool_wake`, and keeps its addresses. This waits for the streams
+// that have allocated or been recorded, and copies the blocks to host memory. Finish all other work on those
+// first, graphs included, and start none until the wake.
+graphpool_status graphpool_sleep(int32_t device);
+
+// Takes the memory again, and restores the blocks that were kept. After a failure this can be tried again.
+graphpool_status graphpool_wake(int32_t device);
+
+// Like `graphpool_sleep`, for one pool.
+graphpool_status graphpool_pool_sleep(const graphpool_pool *pool);
+
+// Like `graphpool_wake`, for one pool.
+graphpool_status graphpool_pool_wake(const graphpool_pool *pool);
+
+// Chooses whether a sleep discards the contents of the block at `address`; it keeps them by default. Recording a
+// stream on a discarded block is `GRAPHPOOL_STATUS_DISCARDED` until `graphpool_mark_written`.
+graphpool_status graphpool_discard_on_sleep(uint64_t address,
+                                            bool discard);
+
+// Makes a discarded block usable, for work that is about to write it.
+graphpool_status graphpool_mark_written(uint64_t address);
+
+// Chooses whether a wake keeps its host memory, pinned, so that later sleeps and wakes are quicker.
+graphpool_status graphpool_keep_host_copies(int32_t device, bool keep);
 
 // Takes a snapshot, and gives it out in parts: each segment by address, followed by the blocks that cover
 // it, and then the events, oldest first. A part lasts until its visitor returns. Any visitor may be null,

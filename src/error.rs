@@ -127,8 +127,10 @@ pub enum Error {
         graph: String,
     },
 
-    /// A sleep could not get host memory for the contents that it has to keep.
-    #[error("the host has no memory for the pool's contents")]
+    /// A sleep could not get host memory for the contents that it has to keep. Nothing has been lost.
+    #[error(
+        "the host has no memory for the pool's contents\nhelp: free some host memory, or give large blocks `OnSleep::Discard`"
+    )]
     HostOutOfMemory,
 
     /// A checkpoint was given to a pool that it was not taken of.

@@ -29,6 +29,13 @@
     X(scope_filter) \
     X(scope_finish) \
     X(scope_abandon) \
+    X(sleep) \
+    X(wake) \
+    X(pool_sleep) \
+    X(pool_wake) \
+    X(discard_on_sleep) \
+    X(mark_written) \
+    X(keep_host_copies) \
     X(visit_snapshot) \
     X(save_snapshot) \
     X(get_stats) \

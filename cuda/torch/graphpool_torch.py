@@ -30,6 +30,8 @@ _STATS = (
     "live_checks",
     "checkpoints",
     "restores",
+    "sleeping_bytes",
+    "host_copy_bytes",
 )
 
 

@@ -115,6 +115,31 @@ pub(super) trait Backend: Any + Send + Sync {
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.
     fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()>;
+    /// Like [`upload`](Self::upload), but it may return sooner.
+    ///
+    /// # Safety
+    /// `from` must be pinned, and be left alone until the stream has been waited for.
+    unsafe fn start_upload(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const [u8],
+    ) -> DeviceResult<()>;
+    /// Like [`download`](Self::download), but it may return sooner.
+    ///
+    /// # Safety
+    /// `to` must be pinned, and be left alone until the stream has been waited for.
+    unsafe fn start_download(
+        &self,
+        stream: RawStream,
+        to: *mut [u8],
+        from: u64,
+    ) -> DeviceResult<()>;
+    /// # Safety
+    /// `pages` must stay mapped until they are unpinned, or the device has gone.
+    unsafe fn pin_host(&self, pages: *mut [u8]) -> DeviceResult<()>;
+    /// The driver may wait for the whole device here.
+    fn unpin_host(&self, pages: &[u8]) -> DeviceResult<()>;
 
     fn load_kernel(&self, ptx: &str, name: &str, host: HostKernel) -> DeviceResult<RawKernel>;
     /// # Safety

@@ -1,5 +1,7 @@
 //! What has been dropped but not yet destroyed.
 
+use memmap2::MmapMut;
+
 use super::backend::{RawExecutable, RawStream};
 use super::stream::Owner;
 use super::{Device, DeviceResult};
@@ -12,6 +14,7 @@ pub(super) enum Garbage {
         _owner: Owner,
     },
     Graph(RawExecutable),
+    Pinned(MmapMut),
     /// A user's value, whose destructor may do anything.
     Value {
         _owned: Box<dyn Send>,
@@ -62,6 +65,7 @@ impl Device {
                 }
             }
             Garbage::Graph(graph) => self.backend().destroy_graph(graph)?,
+            Garbage::Pinned(ref pages) => self.backend().unpin_host(pages)?,
             Garbage::SpareOwner { .. } | Garbage::Value { .. } => {}
         }
         Ok(true)

@@ -19,6 +19,7 @@ mod fork;
 mod garbage;
 mod guards;
 mod host;
+mod host_copy;
 mod kernel;
 mod life;
 mod memory;
@@ -49,6 +50,7 @@ pub(crate) use fork::refuse_child;
 use garbage::Garbage;
 pub(crate) use guards::{Check, Fault, FaultKind, FaultLog, Poison, Stage};
 pub use host::{HostControl, HostMemory, HostOptions};
+pub(crate) use host_copy::HostCopy;
 pub use kernel::{HostKernel, Kernel};
 pub(crate) use life::BoundStream;
 pub(crate) use memory::{PAGE, bytes_of};
@@ -78,6 +80,7 @@ struct Shared {
     /// No address that has been reserved or allocated is below this.
     lowest_address: AtomicU64,
     spare_logs: Mutex<rank::Leaf, Vec<u64>>,
+    spare_staging: Mutex<rank::Leaf, Vec<host_copy::Staging>>,
     lives: Mutex<rank::Leaf, life::Lives>,
     origins: origins::Origins,
     turns: Mutex<rank::Leaf, turns::Turns>,
@@ -94,6 +97,7 @@ impl Device {
             spare_events: Mutex::default(),
             lowest_address: AtomicU64::new(u64::MAX),
             spare_logs: Mutex::default(),
+            spare_staging: Mutex::default(),
             lives: Mutex::default(),
             origins: origins::Origins::default(),
             turns: Mutex::default(),

@@ -245,6 +245,14 @@ impl Allocator {
     pub fn wake(&self) -> Result<()> {
         self.core().wake_all(Request::new(0))
     }
+
+    /// Chooses whether a wake keeps the host memory that its sleep has used; by default it releases that.
+    ///
+    /// Kept memory is pinned, so later sleeps and wakes run at the speed of the bus. This is for programs that
+    /// take turns on a GPU all day. Turning it off releases the memory of the pools that are awake.
+    pub fn keep_host_copies(&self, keep: bool) {
+        self.core().keep_host_copies(keep);
+    }
 }
 
 /// # Checks

@@ -120,6 +120,8 @@ pub struct Segment {
     pub expandable: bool,
     /// Whether PyTorch keeps it for requests of up to 1 MiB.
     pub small: bool,
+    /// Whether a sleep has given its memory back to the device, and kept only its addresses.
+    pub asleep: bool,
     /// In order of address, and covering the segment exactly.
     pub blocks: Vec<Block>,
 }

@@ -45,6 +45,41 @@ static uint64_t allocate(size_t bytes) {
 
 static uint64_t make_workspace(void) { return allocate(MIB); }
 
+static void a_sleep_keeps_or_discards_each_block(void) {
+    uint64_t kept = allocate(3 * MIB), discarded = allocate(64 * MIB), refused;
+    unsigned char last = 0;
+    if (cuda_stream) DRIVER(cuMemsetD8Async, (uint64_t, int, size_t, void *), kept, 7, 3 * MIB, cuda_stream);
+    OK(graphpool_discard_on_sleep(discarded, true));
+    OK(graphpool_keep_host_copies(0, true));
+    OK(graphpool_sleep(0));
+    CHECK(stats().reserved_bytes == 0 && stats().sleeping_bytes >= 67 * MIB);
+    FAILS(graphpool_allocate(stream, 1, &refused), ASLEEP, "wake it");
+    OK(graphpool_wake(0));
+    CHECK(stats().host_copy_bytes >= 3 * MIB && stats().host_copy_bytes < 4 * MIB);
+    OK(graphpool_keep_host_copies(0, false));
+    CHECK(stats().host_copy_bytes == 0);
+    if (cuda_stream) {
+        DRIVER(cuMemcpyDtoH_v2, (void *, uint64_t, size_t), &last, kept + 3 * MIB - 1, 1);
+        CHECK(last == 7);
+    }
+    FAILS(graphpool_record_stream(discarded, stream), DISCARDED, "a sleep has discarded");
+    OK(graphpool_mark_written(discarded));
+    OK(graphpool_record_stream(discarded, stream));
+
+    graphpool_pool *pool;
+    OK(graphpool_pool_create(0, NULL, &pool));
+    OK(graphpool_pool_sleep(pool));
+    graphpool_scope *scope;
+    FAILS(graphpool_scope_warm_up(pool, stream, NULL, &scope), ASLEEP, "wake it");
+    OK(graphpool_record_stream(kept, stream));
+    OK(graphpool_pool_wake(pool));
+    OK(graphpool_scope_warm_up(pool, stream, NULL, &scope));
+    OK(graphpool_scope_finish(scope, NULL, 0));
+    OK(graphpool_pool_release(pool));
+    OK(graphpool_free(kept));
+    OK(graphpool_free(discarded));
+}
+
 static void blocks_are_counted_and_freed_once(void) {
     uint64_t address = allocate(1000);
     CHECK(address != 0 && address % 512 == 0 && stats().requested_bytes == 1000);
@@ -383,6 +418,7 @@ int main(void) {
     }
     RUN(blocks_are_counted_and_freed_once);
     RUN(a_free_waits_for_a_recorded_stream);
+    RUN(a_sleep_keeps_or_discards_each_block);
     RUN(mistakes_are_named);
     RUN(the_limit_holds_until_it_is_lifted);
     RUN(a_leak_is_reported_with_its_c_stack);

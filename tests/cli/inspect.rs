@@ -182,3 +182,16 @@ fn git_dependencies_and_rusts_own_sources_are_libraries() {
         assert_eq!(holder["site"], "src/main.rs:3 (main)");
     }
 }
+
+#[test]
+fn sleeping_memory_is_told_apart() {
+    let mut asleep = segment(8 * MIB, 1, &[(4 * MIB, "graph.py")]);
+    asleep["asleep"] = true.into();
+    let file = file(&[segment(0, 0, &[(2 * MIB, "main.py")]), asleep], &[]);
+    let text = graphpool("inspect in", &[("in", file.clone())]).stdout;
+    assert!(
+        text.contains("4.0 MiB of that is asleep") && text.contains("with 4.0 MiB asleep"),
+        "{text}"
+    );
+    assert_eq!(report(file)["sleeping_bytes"], 4 * MIB);
+}

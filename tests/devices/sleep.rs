@@ -1,6 +1,10 @@
 //! Sleep and wake.
 
-use graphpool::{Allocator, Buffer, CaptureOptions, Checks, Error, GraphTree, OnSleep, Result};
+use graphpool::snapshot::Snapshot;
+use graphpool::{
+    Allocator, Buffer, CaptureOptions, Checks, Device, Error, GraphTree, HostOptions, OnSleep,
+    Result,
+};
 
 use crate::rig::*;
 
@@ -20,7 +24,132 @@ fn noise(len: usize) -> Vec<u8> {
     bytes
 }
 
+/// Enough for several threads and their staging buffers, with holes and odd ends.
+struct Patchwork {
+    blocks: Vec<Buffer>,
+    noise: Vec<u8>,
+}
+
+impl Patchwork {
+    fn new(rig: &Rig) -> Self {
+        let sizes = [100 * MIB + 3, 5, 3 * MIB - 1, 700 * KIB, 45 * MIB + 777];
+        let with_holes = sizes.map(|len| (rig.buffer(len), rig.buffer(len.min(2 * MIB))));
+        let this =
+            Self { blocks: with_holes.map(|(kept, _)| kept).into(), noise: noise(101 * MIB) };
+        this.write(rig, 0);
+        this
+    }
+
+    fn contents(&self, turn: usize) -> impl Iterator<Item = (&Buffer, &[u8])> {
+        let blocks = self.blocks.iter().enumerate();
+        blocks.map(move |(index, block)| (block, &self.noise[10 * turn + index..][..block.len()]))
+    }
+
+    fn write(&self, rig: &Rig, turn: usize) {
+        self.contents(turn).for_each(|(block, bytes)| block.write(&rig.stream, bytes).unwrap());
+    }
+
+    #[track_caller]
+    fn assert_intact(&self, rig: &Rig, turn: usize) {
+        assert!(
+            self.contents(turn)
+                .all(|(block, bytes)| block.read::<u8>(&rig.stream).unwrap() == bytes)
+        );
+    }
+}
+
 suite! {
+    fn a_wake_releases_the_host_copy_unless_that_is_kept(rig: &Rig) {
+        let patchwork = Patchwork::new(rig);
+        let on_host = || rig.alloc.stats().host_copy_bytes;
+        let live = rig.alloc.stats().allocated_bytes;
+        for (turn, keep) in [false, true, true, false].into_iter().enumerate() {
+            rig.alloc.keep_host_copies(keep);
+            assert_eq!(on_host() > 0, turn == 2);
+            patchwork.write(rig, turn);
+            rig.alloc.sleep().unwrap();
+            assert!((live..live + MIB as u64).contains(&on_host()), "{}", on_host());
+            rig.alloc.wake().unwrap();
+            assert_eq!(on_host() > 0, keep);
+            patchwork.assert_intact(rig, turn);
+        }
+    }
+
+    fn a_kept_host_copy_follows_the_blocks_and_goes_with_them(rig: &Rig) {
+        rig.alloc.keep_host_copies(true);
+        let mut blocks = Vec::new();
+        for (tag, len) in [(1, KIB), (2, 900 * KIB), (3, 40 * MIB)] {
+            blocks.push((rig.filled(len, tag), tag));
+            rig.alloc.sleep().and_then(|_| rig.alloc.wake()).unwrap();
+            blocks.iter().for_each(|(block, tag)| assert_holds(block, &rig.stream, *tag));
+        }
+        rig.alloc.sleep().unwrap();
+        rig.alloc.keep_host_copies(false);
+        rig.alloc.keep_host_copies(true);
+        rig.alloc.wake().unwrap();
+        assert_holds(&blocks[2].0, &rig.stream, 3);
+        drop(blocks);
+        assert_eq!((rig.trimmed(), rig.alloc.stats().host_copy_bytes), (0, 0));
+        assert!(rig.device.host_control().is_none_or(|host| host.pinnable_bytes() == u64::MAX));
+    }
+
+    #[host_only = "a GPU's host cannot be made to refuse"]
+    fn a_host_that_will_not_pin_loses_nothing(_rig: &Rig) {
+        for pinnable in [0, 70 << 20] {
+            Rig::run(Device::host(HostOptions::default().pinnable(pinnable)), |rig| {
+                let patchwork = Patchwork::new(rig);
+                rig.alloc.keep_host_copies(true);
+                rig.alloc.sleep().and_then(|_| rig.alloc.wake()).unwrap();
+                patchwork.assert_intact(rig, 0);
+            });
+        }
+    }
+
+    #[host_only = "no GPU has more memory than any host"]
+    fn a_sleep_that_the_host_has_no_room_for_is_refused_at_once(_rig: &Rig) {
+        Rig::run(Device::host(HostOptions::default().capacity(1 << 44)), |rig| {
+            let (small, vast) = (rig.filled(KIB, 7), rig.buffer(1 << 42));
+            assert!(matches!(rig.alloc.sleep(), Err(Error::HostOutOfMemory)));
+            assert_eq!(rig.alloc.stats().host_copy_bytes, 0);
+            assert_holds(&rig.copy_on(&rig.stream, &small), &rig.stream, 7);
+            vast.set_on_sleep(OnSleep::Discard);
+            rig.alloc.sleep().and_then(|_| rig.alloc.wake()).unwrap();
+            assert_holds(&small, &rig.stream, 7);
+        });
+    }
+
+    #[host_only = "only a host device's calls can be made to fail"]
+    fn a_failure_on_any_copying_thread_loses_nothing(rig: &Rig) {
+        let (patchwork, host) = (Patchwork::new(rig), rig.device.host_control().unwrap());
+        rig.alloc.trim().unwrap();
+        for call in [40, 90] {
+            host.fail_calls(call..call + 1);
+            rig.alloc.sleep().unwrap_err();
+            rig.alloc.sleep().unwrap();
+            host.fail_calls(call..call + 1);
+            rig.alloc.wake().unwrap_err();
+            rig.alloc.wake().unwrap();
+            patchwork.assert_intact(rig, 0);
+        }
+    }
+
+    fn a_snapshot_shows_what_is_asleep(rig: &Rig) {
+        let _awake = rig.buffer(KIB);
+        let _asleep = rig.pool.capture(&rig.stream, |_| Ok(rig.filled(4 * MIB, 7))).unwrap();
+        let asleep = |snapshot: &Snapshot| {
+            let segments = snapshot.segments.iter().filter(|segment| segment.asleep);
+            segments.map(|segment| segment.size as usize).collect::<Vec<_>>()
+        };
+        rig.pool.sleep().unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        for path in ["asleep.pickle", "asleep.json"].map(|name| folder.path().join(name)) {
+            rig.alloc.snapshot().save(&path).unwrap();
+            assert_eq!(asleep(&Snapshot::open(&path).unwrap()), [4 * MIB]);
+        }
+        rig.pool.wake().unwrap();
+        assert!(asleep(&rig.alloc.snapshot()).is_empty());
+    }
+
     /// Sleep gives all memory back to the device and refuses every use. Waking restores the kept bytes
     /// at the same addresses.
     fn a_graph_replays_the_same_after_its_allocator_has_slept(rig: &Rig) {

@@ -116,6 +116,8 @@ calls! {
     fn cuMemAlloc_v2(start: *mut u64, len: usize);
     fn cuMemFree_v2(start: u64);
     fn cuMemHostAlloc(start: *mut *mut c_void, len: usize, flags: u32);
+    fn cuMemHostRegister_v2(start: *mut c_void, len: usize, flags: u32);
+    fn cuMemHostUnregister(start: *mut c_void);
     fn cuIpcGetMemHandle(handle: *mut CUipcMemHandle, address: u64);
     fn cuPointerGetAttributes(count: u32, attributes: *mut u32, values: *mut *mut c_void, address: u64);
     fn cuTexObjectGetResourceDesc(resource: *mut c_void, texture: u64);

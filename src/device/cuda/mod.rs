@@ -203,11 +203,42 @@ impl Backend for Cuda {
     }
 
     fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()> {
-        let _context = self.enter()?;
-        let (target, len) = (to.as_mut_ptr().cast(), to.len());
-        // SAFETY: as in `upload`.
-        unsafe { driver!(cuMemcpyDtoHAsync_v2(target, from, len, stream.cuda())) }?;
+        // SAFETY: as in `upload`. The driver itself takes pageable memory too.
+        unsafe { self.start_download(stream, to, from) }?;
         self.synchronize_stream(stream)
+    }
+
+    unsafe fn start_upload(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const [u8],
+    ) -> DeviceResult<()> {
+        // SAFETY: the caller vouches for `from`.
+        unsafe { self.copy_from_host(stream, to, from) }
+    }
+
+    unsafe fn start_download(
+        &self,
+        stream: RawStream,
+        to: *mut [u8],
+        from: u64,
+    ) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the handle is live, and the caller vouches for `to`.
+        unsafe { driver!(cuMemcpyDtoHAsync_v2(to.cast(), from, to.len(), stream.cuda())) }
+    }
+
+    unsafe fn pin_host(&self, pages: *mut [u8]) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the caller vouches for `pages`.
+        unsafe { driver!(cuMemHostRegister_v2(pages.cast(), pages.len(), 0)) }
+    }
+
+    fn unpin_host(&self, pages: &[u8]) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        // SAFETY: the driver only looks the address up.
+        unsafe { driver!(cuMemHostUnregister(pages.as_ptr().cast_mut().cast())) }
     }
 
     fn load_kernel(&self, ptx: &str, name: &str, _: HostKernel) -> DeviceResult<RawKernel> {

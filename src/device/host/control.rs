@@ -14,11 +14,12 @@ pub struct HostOptions {
     pub(super) capacity: u64,
     pub(super) seed: u64,
     pub(super) layouts: bool,
+    pub(super) pinnable: u64,
 }
 
 impl Default for HostOptions {
     fn default() -> Self {
-        Self { capacity: 80 << 30, seed: 0, layouts: true }
+        Self { capacity: 80 << 30, seed: 0, layouts: true, pinnable: u64::MAX }
     }
 }
 
@@ -37,6 +38,11 @@ impl HostOptions {
     /// Whether the audit can read kernels' parameters, as it can from CUDA 12.4; it can by default.
     pub fn parameter_layouts(self, layouts: bool) -> Self {
         Self { layouts, ..self }
+    }
+
+    /// How many bytes of host memory can be pinned; any number by default.
+    pub fn pinnable(self, pinnable: u64) -> Self {
+        Self { pinnable, ..self }
     }
 }
 
@@ -75,6 +81,11 @@ impl<'a> HostControl<'a> {
     /// How much memory is mapped or in segments.
     pub fn mapped_bytes(&self) -> u64 {
         self.0.state.lock().memory.used
+    }
+
+    /// How much more host memory can be pinned.
+    pub fn pinnable_bytes(&self) -> u64 {
+        self.0.state.lock().pinnable
     }
 
     /// Whether every address in `span` is backed by memory.

@@ -47,6 +47,8 @@ struct State {
     events: Vec<Event>,
     kernels: Vec<(Arc<str>, HostKernel)>,
     layouts: bool,
+    /// How much more host memory can be pinned.
+    pinnable: u64,
     logs: Vec<Arc<LogWords>>,
     templates: AHashMap<RawTemplate, Arc<Graph>>,
     graphs: AHashMap<RawExecutable, Arc<Graph>>,
@@ -177,6 +179,7 @@ impl State {
             events: Vec::new(),
             kernels: Vec::new(),
             layouts: options.layouts,
+            pinnable: options.pinnable,
             logs: Vec::new(),
             templates: AHashMap::new(),
             graphs: AHashMap::new(),
@@ -301,6 +304,40 @@ impl Backend for Host {
 
     fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()> {
         to.copy_from_slice(self.drain("download", stream)?.memory.bytes(from, to.len())?);
+        Ok(())
+    }
+
+    unsafe fn start_upload(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const [u8],
+    ) -> DeviceResult<()> {
+        // SAFETY: the caller leaves `from` alone.
+        self.upload(stream, to, unsafe { &*from })
+    }
+
+    unsafe fn start_download(
+        &self,
+        stream: RawStream,
+        to: *mut [u8],
+        from: u64,
+    ) -> DeviceResult<()> {
+        // SAFETY: the caller leaves `to` alone.
+        self.download(stream, unsafe { &mut *to }, from)
+    }
+
+    unsafe fn pin_host(&self, pages: *mut [u8]) -> DeviceResult<()> {
+        let mut state = self.unsafe_call("pin_host")?;
+        match state.pinnable.checked_sub(pages.len() as u64) {
+            Some(rest) => state.pinnable = rest,
+            None => return refuse("pin_host", Kind::OutOfMemory, "no more can be pinned"),
+        }
+        Ok(())
+    }
+
+    fn unpin_host(&self, pages: &[u8]) -> DeviceResult<()> {
+        self.unsafe_call("unpin_host")?.pinnable += pages.len() as u64;
         Ok(())
     }
 

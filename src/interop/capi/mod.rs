@@ -12,6 +12,7 @@ mod history;
 pub(super) mod lookup;
 mod pools;
 mod scopes;
+mod sleep;
 mod snapshots;
 mod stats;
 mod status;

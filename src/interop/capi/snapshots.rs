@@ -26,6 +26,8 @@ pub struct SegmentView {
     pub is_expandable: bool,
     /// Whether it is for requests of up to 1 MiB.
     pub is_small: bool,
+    /// Whether a sleep has given its memory back to the device.
+    pub is_asleep: bool,
 }
 
 /// A part of a segment. Later releases may add fields at the end.
@@ -97,6 +99,7 @@ pub unsafe extern "C" fn graphpool_visit_snapshot(
                 pool: pool(Some(found.pool)),
                 is_expandable: found.expandable,
                 is_small: found.small,
+                is_asleep: found.asleep,
             };
             // SAFETY: the caller's duty.
             segment.inspect(|visit| unsafe { visit(data, &view) });

@@ -42,6 +42,10 @@ pub struct Counters {
     pub checkpoints: u64,
     /// How many times one has been restored.
     pub restores: u64,
+    /// Device memory that sleeping pools have given back, and will need again to wake.
+    pub sleeping_bytes: u64,
+    /// Host memory that holds the contents of sleeping pools, or is kept for their next sleep.
+    pub host_copy_bytes: u64,
 }
 
 /// Fills `size` bytes, with zeros for the fields of later releases, and for all if `read` fails.
@@ -75,6 +79,8 @@ unsafe fn write(
         live_checks: stats.live_checks,
         checkpoints: stats.raw_checkpoints,
         restores: stats.raw_restores,
+        sleeping_bytes: stats.sleeping_bytes,
+        host_copy_bytes: stats.host_copy_bytes,
     };
     let known = size.min(size_of::<Counters>());
     // SAFETY: `out` has room, and `counters` is a local with no padding and at least `known` bytes.

@@ -38,6 +38,12 @@ pub enum Status {
     Panic = 11,
     /// A restore needs bytes that are held, or have been released.
     Conflict = 12,
+    /// A pool that the call needs is asleep.
+    Asleep = 13,
+    /// A sleep has discarded the block's contents.
+    Discarded = 14,
+    /// A sleep could not get host memory. Nothing has been lost.
+    HostOutOfMemory = 15,
 }
 
 pub(super) struct Failure(pub Status, pub String);
@@ -74,6 +80,9 @@ impl From<Error> for Failure {
             | Error::UserCapturing
             | Error::CaptureInvalidated => Status::Capture,
             Error::RestoreConflict { .. } => Status::Conflict,
+            Error::Asleep { .. } => Status::Asleep,
+            Error::Discarded { .. } => Status::Discarded,
+            Error::HostOutOfMemory => Status::HostOutOfMemory,
             Error::Device(_) => Status::Device,
             _ => Status::Other,
         };

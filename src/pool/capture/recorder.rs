@@ -90,7 +90,7 @@ impl Recorder {
         let kind = options.kind;
         let is_rehearsal = options.purpose == Purpose::Rehearsal;
         let shared = pool.shared();
-        pool.core().refuse_bad_setting()?;
+        pool.core().refuse_unusable()?;
         let checks = match options.checks {
             Some(checks) => checks,
             None if kind == Kind::Scope => Checks::Off,

@@ -59,7 +59,7 @@ impl Core {
         stream: &Stream,
     ) -> Result<Option<Taken>, Failure> {
         self.device().check_stream(stream).map_err(Failure::Other)?;
-        self.refuse_bad_setting().map_err(Failure::Other)?;
+        self.refuse_unusable().map_err(Failure::Other)?;
         match request.bytes {
             0 => return Ok(None),
             1..=MAX_LEN => {}

@@ -56,6 +56,8 @@ pub(crate) struct Core {
     sleep: Mutex<rank::Sleep, ()>,
     /// The default pool is asleep, so it must not gain a lane. This is set under the growth lock.
     is_default_asleep: AtomicBool,
+    /// See [`Allocator::keep_host_copies`](crate::Allocator::keep_host_copies). This is set under the sleep lock.
+    keeps_host_copies: AtomicBool,
     /// See [`raw::expect_unrecorded_uses`](crate::raw::expect_unrecorded_uses).
     expects_unrecorded_uses: AtomicBool,
 }
@@ -74,6 +76,7 @@ impl Core {
             growth: Mutex::default(),
             sleep: Mutex::default(),
             is_default_asleep: AtomicBool::new(false),
+            keeps_host_copies: AtomicBool::new(false),
             expects_unrecorded_uses: AtomicBool::new(false),
         }
     }
@@ -89,7 +92,7 @@ impl Core {
     }
 
     /// Fails if the environment had a setting for this allocator that means nothing, or in a forked child.
-    pub(crate) fn refuse_bad_setting(&self) -> Result<()> {
+    pub(crate) fn refuse_unusable(&self) -> Result<()> {
         crate::device::refuse_child("using an allocator")?;
         self.bad_setting.clone().map_or(Ok(()), |variable| Err(variable.into()))
     }

@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use super::grow::explain;
 use super::{Core, Goal, GrowthGuard, registry, trim_orphans};
-use crate::device::{DeviceErrorKind, Patience, Stream};
+use crate::device::{DeviceErrorKind, HostCopy, Patience};
 use crate::pool::lane::{Lane, LaneGuard, LaneRef};
-use crate::pool::memory::{Fences, Request, SavedBytes, Streams};
+use crate::pool::memory::{Fences, Request, Streams};
 use crate::pool::options::Backing;
 use crate::sync::atomic::Ordering;
 use crate::{Error, Result};
@@ -25,15 +25,47 @@ impl Core {
 
     /// Puts one private pool to sleep, and returns how much memory that has given back.
     pub(crate) fn sleep_pool(&self, lane: LaneRef) -> Result<u64> {
-        let stream = self.device().new_stream()?;
-        let _sleep = self.sleep.lock();
-        self.device().despite_captures(|| self.sleep_lanes(&[lane], &stream))
+        self.in_turn(|| self.device().despite_captures(|| self.sleep_lanes(&[lane])))
     }
 
     /// Puts the default pool to sleep, and every private pool that is not made of segments.
     pub(crate) fn sleep_all(&self) -> Result<u64> {
-        let stream = self.device().new_stream()?;
-        let _sleep = self.sleep.lock();
+        self.in_turn(|| self.sleep_every_lane())
+    }
+
+    /// `request` says where the caller is, for the report if there is no room.
+    pub(crate) fn wake_pool(&self, lane: LaneRef, request: Request) -> Result<()> {
+        self.in_turn(|| self.wake_lanes(vec![lane], request))
+    }
+
+    pub(crate) fn wake_all(&self, request: Request) -> Result<()> {
+        self.in_turn(|| {
+            self.wake_lanes(self.lanes(), request)?;
+            self.is_default_asleep.store(false, Ordering::Release);
+            Ok(())
+        })
+    }
+
+    pub(crate) fn keep_host_copies(&self, keep: bool) {
+        _ = self.in_turn(|| {
+            self.keeps_host_copies.store(keep, Ordering::Relaxed);
+            self.release_spare_copies(&self.lanes());
+            Ok(())
+        });
+    }
+
+    /// Runs `body` under the sleep lock, with what has been dropped destroyed both before and after.
+    fn in_turn<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.refuse_unusable()?;
+        self.device().sweep();
+        let turn = self.sleep.lock();
+        let result = body();
+        drop(turn);
+        self.device().sweep();
+        result
+    }
+
+    fn sleep_every_lane(&self) -> Result<u64> {
         let growth = self.lock_growth();
         let was_asleep = self.is_default_asleep.swap(true, Ordering::AcqRel);
         drop(growth);
@@ -42,44 +74,28 @@ impl Core {
             |lane: &Lane| !lane.is_private() || lane.memory().backing() == Backing::Virtual;
         let lanes: Vec<_> =
             self.locked_lanes().filter(|lane| can_sleep(lane)).map(|lane| lane.this()).collect();
-        self.device().despite_captures(|| self.sleep_lanes(&lanes, &stream)).inspect_err(|_| {
+        self.device().despite_captures(|| self.sleep_lanes(&lanes)).inspect_err(|_| {
             let has_begun =
                 locked(&lanes).any(|lane| !lane.is_private() && lane.memory().is_asleep());
             self.is_default_asleep.store(was_asleep || has_begun, Ordering::Release);
         })
     }
 
-    /// `request` says where the caller is, for the report if there is no room.
-    pub(crate) fn wake_pool(&self, lane: LaneRef, request: Request) -> Result<()> {
-        let stream = self.device().new_stream()?;
-        let _sleep = self.sleep.lock();
-        self.wake_lanes(vec![lane], &stream, request)
-    }
-
-    pub(crate) fn wake_all(&self, request: Request) -> Result<()> {
-        let stream = self.device().new_stream()?;
-        let _sleep = self.sleep.lock();
-        self.wake_lanes(self.lanes(), &stream, request)?;
-        self.is_default_asleep.store(false, Ordering::Release);
-        Ok(())
-    }
-
-    fn sleep_lanes(&self, lanes: &[LaneRef], stream: &Stream) -> Result<u64> {
+    fn sleep_lanes(&self, lanes: &[LaneRef]) -> Result<u64> {
         let before = self.reserved();
         let begun = locked(lanes).try_for_each(|mut lane| lane.begin_sleep());
         self.shared.sleep_barrier().wait_for_all();
 
         let growth = self.lock_growth();
-        let saved =
-            begun.and_then(|()| self.save_all(&growth, lanes, stream)).inspect_err(|_| {
-                // Nothing has been lost yet, so the lanes that were awake can simply stay so.
-                for mut lane in locked(lanes).filter(|lane| lane.memory().is_falling_asleep()) {
-                    lane.end_sleep();
-                }
-            })?;
-        for (lane, saved) in saved {
+        let saved = begun.and_then(|()| self.save_all(&growth, lanes)).inspect_err(|_| {
+            // Nothing has been lost yet, so the lanes that were awake can simply stay so.
+            for mut lane in locked(lanes).filter(|lane| lane.memory().is_falling_asleep()) {
+                lane.end_sleep();
+            }
+        })?;
+        for (lane, copy) in saved {
             if let Some(mut lane) = lane.lock() {
-                lane.saved(saved);
+                lane.saved(copy);
             }
         }
         // Another thread may be checking a freed block's guard, having found its lane still mapped.
@@ -93,17 +109,21 @@ impl Core {
         &self,
         growth: &GrowthGuard<'_>,
         lanes: &[LaneRef],
-        stream: &Stream,
-    ) -> Result<Vec<(LaneRef, SavedBytes)>> {
+    ) -> Result<Vec<(LaneRef, HostCopy)>> {
         if !Fences::idle(&self.streams_that_touch(lanes), Patience::Endless)? {
             return Err(Error::UserCapturing);
         }
-        let mut saved = Vec::new();
+        let (mut falling, mut copies) = (Vec::new(), Vec::new());
         for &lane in lanes {
             self.trim_lane(growth, lane)?;
-            saved.extend(save(lane, stream)?.map(|bytes| (lane, bytes)));
+            if let Some(copy) = arrange_copy(lane)? {
+                falling.push(lane);
+                copies.push(copy);
+            }
         }
-        Ok(saved)
+        let pins = self.keeps_host_copies.load(Ordering::Relaxed);
+        HostCopy::download_all(self.device(), &mut copies, pins)?;
+        Ok(falling.into_iter().zip(copies).collect())
     }
 
     /// Every stream whose work may touch `lanes`, whether directly or by replaying a graph.
@@ -123,7 +143,7 @@ impl Core {
         streams
     }
 
-    fn wake_lanes(&self, mut lanes: Vec<LaneRef>, stream: &Stream, request: Request) -> Result<()> {
+    fn wake_lanes(&self, mut lanes: Vec<LaneRef>, request: Request) -> Result<()> {
         lanes.retain(|lane| lane.lock().is_some_and(|lane| lane.memory().is_asleep()));
         let mut growth = self.lock_growth();
         // What has been dropped during the sleep needs no pages.
@@ -143,13 +163,34 @@ impl Core {
                 return Err(Error::OutOfMemory(Box::new(report)));
             }
         }
-        for &lane in &lanes {
-            restore(lane, stream)?;
-        }
+        self.restore(&growth, &lanes)?;
         for mut lane in locked(&lanes) {
             lane.end_sleep();
         }
+        drop(growth);
+        self.release_spare_copies(&lanes);
         Ok(())
+    }
+
+    /// Uploads what `lanes` have saved. They keep that until they are awake, in case this fails.
+    fn restore(&self, _: &GrowthGuard<'_>, lanes: &[LaneRef]) -> Result<()> {
+        let mut copies: Vec<_> =
+            lanes.iter().map(|&lane| replace_copy(lane, HostCopy::default())).collect();
+        let uploaded = HostCopy::upload_all(self.device(), &mut copies);
+        for (&lane, copy) in lanes.iter().zip(copies) {
+            replace_copy(lane, copy);
+        }
+        Ok(uploaded?)
+    }
+
+    /// Gives back the host memory of those `lanes` that are awake, unless it is to be kept.
+    fn release_spare_copies(&self, lanes: &[LaneRef]) {
+        if !self.keeps_host_copies.load(Ordering::Relaxed) {
+            let awake = locked(lanes).filter(|lane| !lane.memory().is_asleep());
+            let copies =
+                awake.map(|mut lane| lane.memory_mut().replace_host_copy(HostCopy::default()));
+            HostCopy::release_all(copies.collect());
+        }
     }
 
     fn unmap(&self, _: &GrowthGuard<'_>, lanes: &[LaneRef]) -> Result<()> {
@@ -214,32 +255,15 @@ fn all_users(lane: &Lane) -> Streams {
     users
 }
 
-/// Copies out what an idle lane keeps, unless an earlier sleep has done that.
-fn save(this: LaneRef, stream: &Stream) -> Result<Option<SavedBytes>> {
+/// Makes room on the host for what an idle lane keeps, unless an earlier sleep has saved that.
+fn arrange_copy(this: LaneRef) -> Result<Option<HostCopy>> {
     let falling = this.lock().filter(|lane| lane.memory().is_falling_asleep());
     let Some(kept) = falling.map(|lane| lane.must_be_saved()) else { return Ok(None) };
-    let mut saved = SavedBytes::new();
-    for chunk in chunks(this, true) {
-        for span in kept.overlapping(&chunk) {
-            let start = span.start.max(chunk.start);
-            let len = span.end.min(chunk.end) - start;
-            let mut bytes = bytemuck::allocation::try_zeroed_vec(len as usize)
-                .map_err(|()| Error::HostOutOfMemory)?;
-            stream.download(&mut bytes, start)?;
-            saved.insert(start, bytes);
-        }
-    }
-    Ok(Some(saved))
+    let mut copy = replace_copy(this, HostCopy::default());
+    copy.arrange(&chunks(this, true), &kept)?;
+    Ok(Some(copy))
 }
 
-/// Uploads what a lane has saved. The lane keeps that until it is awake, in case this fails.
-fn restore(lane: LaneRef, stream: &Stream) -> Result<()> {
-    let Some(saved) = lane.lock().map(|mut lane| lane.memory_mut().take_saved()) else {
-        return Ok(());
-    };
-    let uploaded = saved.iter().try_for_each(|(&address, bytes)| stream.upload(address, bytes));
-    if let Some(mut lane) = lane.lock() {
-        lane.memory_mut().set_saved(saved);
-    }
-    Ok(uploaded?)
+fn replace_copy(lane: LaneRef, copy: HostCopy) -> HostCopy {
+    lane.lock().map(|mut lane| lane.memory_mut().replace_host_copy(copy)).unwrap_or_default()
 }

@@ -29,7 +29,7 @@ struct ArenaCopy {
     /// All that the arena's segments have in common.
     pattern: Segment,
     /// In order of address, each with the state of its free bytes.
-    chunks: Vec<(Range<u64>, BlockState)>,
+    chunks: Vec<(Chunk, BlockState)>,
     blocks: Vec<(Block, BlockCopy)>,
 }
 
@@ -96,7 +96,7 @@ impl ArenaCopy {
         let in_use = lane.must_stay_mapped();
         let describe = |chunk: &Chunk| {
             let is_held = chunk.is_held() || in_use.overlaps(&chunk.span);
-            (chunk.span.clone(), if is_held { BlockState::GraphHeld } else { BlockState::Free })
+            (chunk.clone(), if is_held { BlockState::GraphHeld } else { BlockState::Free })
         };
         let mut copies = [SMALL, LARGE].map(|arena| Self {
             pattern: Segment {
@@ -129,13 +129,17 @@ impl ArenaCopy {
         let mut segments = Vec::<Segment>::new();
         let mut covered_to = 0;
         for (chunk, free_state) in self.chunks {
-            let is_continued =
-                |last: &mut Segment| last.expandable && last.address + last.size == chunk.start;
+            let (asleep, chunk) = (!chunk.is_mapped(), chunk.span);
+            // A block may run on from the chunk before, and must lie in one segment.
+            let is_continued = |last: &mut Segment| {
+                let is_alike = last.asleep == asleep || covered_to > chunk.start;
+                last.expandable && last.address + last.size == chunk.start && is_alike
+            };
             let mut segment = segments
                 .pop_if(is_continued)
                 .unwrap_or_else(|| Segment { address: chunk.start, ..self.pattern.clone() });
             segment.size = chunk.end - segment.address;
-            // A block may run on from the chunk before.
+            segment.asleep |= asleep;
             covered_to = chunk.start.max(covered_to);
             while let Some((block, copy)) = blocks.next_if(|(block, _)| block.address < chunk.end) {
                 add_free(&mut segment.blocks, covered_to..block.address, free_state);

@@ -9,10 +9,10 @@ use std::num::NonZeroU64;
 use rangemap::RangeSet;
 
 use super::{Flags, Lane, PoolParts, Taken, Target};
-use crate::device::{BoundStream, CaptureStatus, Patience, Stream};
+use crate::device::{BoundStream, CaptureStatus, HostCopy, Patience, Stream};
 use crate::history::{Context, Stack};
 use crate::pool::guards::wait_for_poison;
-use crate::pool::memory::{BlockId, Extras, KeptStack, Missing, Moved, Request, SavedBytes, Slot};
+use crate::pool::memory::{BlockId, Extras, KeptStack, Missing, Moved, Request, Slot};
 use crate::pool::private::{Provenance, RecordingEnded};
 use crate::sync::Moment;
 use crate::{Error, Result};
@@ -243,13 +243,13 @@ impl Lane {
     }
 
     /// A sleep has copied those bytes, and is about to unmap the lane and lose all others.
-    pub(crate) fn saved(&mut self, saved: SavedBytes) {
+    pub(crate) fn saved(&mut self, copy: HostCopy) {
         let runs = self.private().map_or(0, |pool| pool.overwrites().runs());
         for slot in self.memory.discard(runs) {
             self.guards.disarm(slot);
             self.shared.routes().note_lost_contents();
         }
-        self.memory.set_saved(saved);
+        self.memory.set_saved(copy);
     }
 
     /// The spans whose chunks must be kept even if they are free, apart from those that graphs hold.

@@ -1,6 +1,5 @@
 //! What a lane keeps while it sleeps, and which of its blocks have contents that nobody has written.
 
-use std::collections::BTreeMap;
 use std::collections::hash_map::Entry;
 use std::ops::Range;
 use std::panic::Location;
@@ -11,14 +10,14 @@ use rangemap::RangeSet;
 
 use super::{BlockId, Memory, Slot};
 use crate::Error;
+use crate::device::HostCopy;
 use crate::pool::options::OnSleep;
-
-/// Contents that wait in host memory, by device address. No entry spans two chunks.
-pub(crate) type SavedBytes = BTreeMap<u64, Vec<u8>>;
 
 #[derive(Default)]
 pub(super) struct SleepState {
     asleep: Option<Asleep>,
+    /// Unless the lane is [`Asleep::Saved`], this is only pages that are kept for the next sleep.
+    copy: HostCopy,
     /// A mark outlives its block, because a graph may still read the bytes of an output that has gone.
     /// So an entry may be left from an earlier block in the same slot.
     marks: AHashMap<Slot, Mark>,
@@ -28,7 +27,7 @@ pub(super) struct SleepState {
 enum Asleep {
     /// New uses are refused, but the contents are still on the device.
     Falling,
-    Saved(SavedBytes),
+    Saved,
 }
 
 struct Mark {
@@ -59,13 +58,6 @@ impl Missing {
 }
 
 impl SleepState {
-    /// Drops what was saved from a chunk that has been released for good.
-    pub(super) fn forget_saved(&mut self, chunk: Range<u64>) {
-        if let Some(Asleep::Saved(saved)) = &mut self.asleep {
-            saved.extract_if(chunk, |_, _| true).for_each(drop);
-        }
-    }
-
     #[inline]
     fn mark(&self, id: BlockId) -> Option<&Mark> {
         self.marks.get(&id.slot).filter(|mark| mark.serial == id.serial)
@@ -85,7 +77,7 @@ impl Memory {
 
     /// Whether a sleep has moved the contents to host memory, so that no kernel may touch the blocks.
     pub(crate) fn is_saved(&self) -> bool {
-        matches!(self.sleep.asleep, Some(Asleep::Saved(_)))
+        matches!(self.sleep.asleep, Some(Asleep::Saved))
     }
 
     pub(crate) fn begin_sleep(&mut self) {
@@ -96,15 +88,22 @@ impl Memory {
         self.sleep.asleep = None;
     }
 
-    pub(crate) fn set_saved(&mut self, saved: SavedBytes) {
-        self.sleep.asleep = Some(Asleep::Saved(saved));
+    pub(crate) fn set_saved(&mut self, copy: HostCopy) {
+        self.sleep.asleep = Some(Asleep::Saved);
+        self.replace_host_copy(copy);
     }
 
-    /// Lends the saved contents to a wake, which uploads them with the lane unlocked.
-    pub(crate) fn take_saved(&mut self) -> SavedBytes {
-        match &mut self.sleep.asleep {
-            Some(Asleep::Saved(saved)) => std::mem::take(saved),
-            _ => SavedBytes::new(),
+    /// The copy is taken out whenever it is filled, read or released, so that the lane can be unlocked.
+    pub(crate) fn replace_host_copy(&mut self, copy: HostCopy) -> HostCopy {
+        self.counters.add_host_copy(copy.bytes() as i64 - self.sleep.copy.bytes() as i64);
+        std::mem::replace(&mut self.sleep.copy, copy)
+    }
+
+    /// Drops what was saved from a chunk that has been released for good.
+    pub(super) fn forget_saved(&mut self, chunk: Range<u64>) {
+        let bytes = self.sleep.copy.forget(chunk);
+        if bytes > 0 {
+            self.counters.add_host_copy(-(bytes as i64));
         }
     }
 

@@ -275,6 +275,12 @@ impl LaneCounters {
         });
     }
 
+    pub(super) fn add_host_copy(&self, change: i64) {
+        self.update(|stats| {
+            stats.host_copy_bytes = stats.host_copy_bytes.wrapping_add_signed(change)
+        });
+    }
+
     pub(super) fn add_sleeping(&self, change: i64) {
         self.update(|stats| {
             stats.sleeping_bytes = stats.sleeping_bytes.wrapping_add_signed(change)

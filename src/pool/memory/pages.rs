@@ -177,7 +177,7 @@ impl Memory {
     pub(crate) fn forget_chunk(&mut self, WithdrawnChunk { slot, chunk }: WithdrawnChunk) {
         self.set_aside -= 1;
         self.arenas[slot.arena()].released(slot.node(), &self.counters);
-        self.sleep.forget_saved(chunk.span);
+        self.forget_saved(chunk.span);
     }
 
     /// The ranges of addresses that have no chunk left.

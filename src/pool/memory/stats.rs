@@ -17,6 +17,8 @@ pub struct Stats {
     pub reserved_bytes: u64,
     /// Device memory that sleeping pools have given back, and will need again to wake.
     pub sleeping_bytes: u64,
+    /// Host memory that holds the contents of sleeping pools, or is kept for their next sleep.
+    pub host_copy_bytes: u64,
     /// The highest `requested_bytes`. Exact unless threads have allocated at the same instant; then
     /// it may miss one block, or rise as far as the sum of each stream's own peak.
     pub peak_requested_bytes: u64,

@@ -152,6 +152,7 @@ impl<'a> Decoder<'a> {
             pool: self.pool(fields.pair("segment_pool_id")?.unwrap_or_default()),
             expandable: fields.flag("is_expandable"),
             small: fields.text("segment_type")? == Some("small"),
+            asleep: fields.flag("asleep"),
             blocks,
         };
         self.snapshot().segments.push(segment);

@@ -110,6 +110,9 @@ impl<'a, S: Sink<'a>> Layout<'a, '_, S> {
             file.key("segment_type").sink.word(if segment.small { "small" } else { "large" });
             file.pool("segment_pool_id", Some(segment.pool))?;
             file.flag("is_expandable", segment.expandable);
+            if segment.asleep {
+                file.flag("asleep", true);
+            }
             file.stack(StackId::NONE)?;
             file.key("blocks").list(&segment.blocks, Self::block)
         })

@@ -17,6 +17,12 @@ pub fn report(report: &Report) -> String {
         count(report.segments, "segment"),
         count(report.events, "event"),
     );
+    if report.sleeping_bytes > 0 {
+        head += &format!(
+            "\n{} of that is asleep, and takes no device memory",
+            Bytes(report.sleeping_bytes)
+        );
+    }
     if !report.missing.is_empty() {
         head += &format!("\nhistory: {}", report.missing.join("; "));
     }
@@ -62,6 +68,9 @@ fn pool(pool: &Pool) -> String {
         Bytes(pool.allocated_bytes),
         Bytes(pool.reserved_bytes),
     );
+    if pool.sleeping_bytes > 0 {
+        text += &format!(", with {} asleep", Bytes(pool.sleeping_bytes));
+    }
     text += &holders(&pool.live, false);
     for (bytes, state) in [
         (pool.allocated_bytes - pool.requested_bytes, "lost to rounding"),

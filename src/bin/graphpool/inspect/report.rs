@@ -16,6 +16,8 @@ pub struct Report {
     pub rank: Option<u64>,
     pub step: Option<u64>,
     pub reserved_bytes: u64,
+    /// The part of `reserved_bytes` that a sleep has given back to the device.
+    pub sleeping_bytes: u64,
     pub allocated_bytes: u64,
     pub segments: u64,
     pub events: u64,
@@ -40,6 +42,8 @@ pub struct Pool {
     pub private: bool,
     pub segments: u64,
     pub reserved_bytes: u64,
+    /// The part of `reserved_bytes` that a sleep has given back to the device.
+    pub sleeping_bytes: u64,
     pub allocated_bytes: u64,
     /// The part of `allocated_bytes` that was asked for.
     pub requested_bytes: u64,
@@ -136,6 +140,7 @@ impl Report {
             rank: snapshot.rank,
             step: snapshot.step,
             reserved_bytes: analysis::reserved_bytes(snapshot),
+            sleeping_bytes: pools.iter().map(|pool| pool.sleeping_bytes).sum(),
             allocated_bytes: analysis::allocated_bytes(snapshot),
             segments: snapshot.segments.len() as u64,
             events: snapshot.missing.unknown.saturating_add(snapshot.events.len() as u64),
@@ -256,6 +261,7 @@ impl Study<'_> {
 impl Pool {
     fn of(segments: &[&Segment]) -> Self {
         let mut pool = Self { segments: segments.len() as u64, ..Self::default() };
+        pool.sleeping_bytes = segments.iter().filter(|it| it.asleep).map(|it| it.size).sum();
         for block in segments.iter().flat_map(|segment| &segment.blocks) {
             pool.reserved_bytes += block.size;
             match block.state {
