@@ -270,6 +270,13 @@ pub enum Error {
     )]
     NoPool,
 
+    /// The call could take or release device memory, and was made from a callback of
+    /// [`Allocator::on_map_event`](crate::Allocator::on_map_event).
+    #[error(
+        "cannot take or release device memory in an observer of mappings\nhelp: note the event, and act on it once the observer has returned"
+    )]
+    InObserver,
+
     /// The call needs a stream that is capturing.
     #[error("the stream is not capturing")]
     NotCapturing,

@@ -9,7 +9,9 @@ use std::time::Duration;
 
 use super::dependencies::{Dependencies, Known};
 use super::reading::Reading;
-use super::{CaptureMode, Check, DeviceResult, HostKernel, Residence};
+use super::{
+    CaptureMode, Check, DeviceError, DeviceErrorKind, DeviceResult, HostKernel, Residence,
+};
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -80,12 +82,21 @@ pub(super) trait Backend: Any + Send + Sync {
     fn free_bytes(&self) -> DeviceResult<u64>;
     fn reserve(&self, len: u64) -> DeviceResult<u64>;
     fn unreserve(&self, span: Range<u64>) -> DeviceResult<()>;
-    /// Backs part of a reservation with new pages, which can only be unmapped all together.
-    fn map(&self, span: Range<u64>) -> DeviceResult<()>;
+    /// Backs part of a reservation with new pages, which can only be unmapped all together. The `peers`,
+    /// which have been admitted, can reach those too.
+    fn map(&self, span: Range<u64>, peers: &[&dyn Backend]) -> DeviceResult<()>;
     fn unmap(&self, span: Range<u64>) -> DeviceResult<()>;
-    fn allocate_segment(&self, len: u64) -> DeviceResult<u64>;
+    fn allocate_segment(&self, len: u64, peers: &[&dyn Backend]) -> DeviceResult<u64>;
     fn free_segment(&self, address: u64) -> DeviceResult<()>;
     fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]>;
+    /// Readies `peer` to be given access to this device's memory, or fails if it cannot have that.
+    fn admit_peer(&self, peer: &dyn Backend) -> DeviceResult<()>;
+    /// Lets work on `peer` reach one whole mapping, until that is unmapped.
+    fn open_mapping_to(&self, span: Range<u64>, peer: &dyn Backend) -> DeviceResult<()>;
+    /// The same for a segment. A GPU opens all its segments as it admits a peer.
+    fn open_segment_to(&self, _span: Range<u64>, _peer: &dyn Backend) -> DeviceResult<()> {
+        Ok(())
+    }
     fn residence(&self, address: u64) -> DeviceResult<Residence>;
     /// The address of the memory that `handle` reads, if it is a texture object and that memory has one.
     fn behind_texture(&self, _handle: u64) -> DeviceResult<Option<u64>> {
@@ -188,6 +199,17 @@ pub(super) trait Backend: Any + Send + Sync {
     fn retain_in_capture(&self, stream: RawStream, value: Box<dyn Send>) -> DeviceResult<()>;
     fn launch_graph(&self, graph: RawExecutable, stream: RawStream) -> DeviceResult<()>;
     fn destroy_graph(&self, graph: RawExecutable) -> DeviceResult<()>;
+}
+
+/// `peer` as the kind of backend that is asking. A GPU and a host device cannot be peers.
+pub(super) fn as_peer<B: Backend>(peer: &dyn Backend) -> DeviceResult<&B> {
+    (peer as &dyn Any)
+        .downcast_ref()
+        .ok_or_else(|| no_path_to_peer("one is a GPU and the other is not"))
+}
+
+pub(super) fn no_path_to_peer(why: &'static str) -> DeviceError {
+    DeviceError::new("giving one device access to another", DeviceErrorKind::Unsupported, why)
 }
 
 /// Keeps the thread in relaxed mode, where its calls cannot invalidate a capture on another stream.

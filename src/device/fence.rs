@@ -105,6 +105,10 @@ impl Stream {
     }
 
     pub(crate) fn wait(&self, fence: &Fence) -> DeviceResult<()> {
+        // A host device runs only its own work, so its streams cannot wait for a peer's.
+        if fence.device != *self.device() && fence.device.is_host() {
+            return fence.device.relaxed(|backend| backend.synchronize_event(fence.event));
+        }
         self.device().backend().wait_event(self.raw(), fence.event)
     }
 }

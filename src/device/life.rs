@@ -187,6 +187,12 @@ impl BoundStream {
         Self { counts_captured_work: true, ..self }
     }
 
+    /// The same stream, for the memory of another device. Every device's default streams have the same keys,
+    /// and this one's must not be taken for that device's own.
+    pub(crate) fn into_peer(self) -> Self {
+        Self { key: self.life.key.on_device(self.life.device.0.number), ..self }
+    }
+
     /// Stands for only the work before `end`, which is a fence on this stream.
     pub(crate) fn up_to(&self, end: Fence) -> Self {
         let life = Life::new(&self.life.device, self.life.raw, StreamKey::unique());
@@ -210,7 +216,7 @@ impl BoundStream {
 
     /// Whether this is another thread's per-thread stream, for which the driver gives us no handle.
     fn is_out_of_reach(&self) -> bool {
-        self.key.is_per_thread() && self.key != StreamKey::of_this_thread()
+        self.life.key.is_per_thread() && self.life.key != StreamKey::of_this_thread()
     }
 
     /// `None` for another thread's per-thread stream, which cannot be asked.
@@ -260,7 +266,7 @@ impl BoundStream {
             return Ok(state.end.clone());
         }
         let reachable = Some(*raw).filter(|_| !self.is_out_of_reach());
-        let origin = Some(self.key).filter(|_| !self.counts_captured_work);
+        let origin = Some(self.life.key).filter(|_| !self.counts_captured_work);
         device.fence_of(reachable, origin, moment)
     }
 }

@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::backend::Backend;
 use super::{Device, DeviceResult, Residence};
 use crate::Result;
 use crate::sync::atomic::{AtomicU64, Ordering};
@@ -70,8 +71,8 @@ impl Device {
         self.relaxed(|backend| backend.unreserve(span))
     }
 
-    pub(crate) fn map(&self, span: Range<u64>) -> DeviceResult<()> {
-        self.relaxed(|backend| backend.map(span))
+    pub(crate) fn map(&self, span: Range<u64>, peers: &[Device]) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.map(span, &backends_of(peers)))
     }
 
     /// Takes effect at once: no queued work may still touch `span`.
@@ -79,8 +80,8 @@ impl Device {
         self.relaxed(|backend| backend.unmap(span))
     }
 
-    pub(crate) fn allocate_segment(&self, len: u64) -> DeviceResult<Range<u64>> {
-        self.relaxed(|backend| backend.allocate_segment(len))
+    pub(crate) fn allocate_segment(&self, len: u64, peers: &[Device]) -> DeviceResult<Range<u64>> {
+        self.relaxed(|backend| backend.allocate_segment(len, &backends_of(peers)))
             .map(|start| self.note_span(start, len))
     }
 
@@ -92,4 +93,23 @@ impl Device {
     pub(crate) fn free_segment(&self, span: Range<u64>) -> DeviceResult<()> {
         self.relaxed(|backend| backend.free_segment(span.start))
     }
+}
+
+/// Peers.
+impl Device {
+    pub(crate) fn admit_peer(&self, peer: &Device) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.admit_peer(peer.backend()))
+    }
+
+    pub(crate) fn open_mapping_to(&self, span: Range<u64>, peer: &Device) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.open_mapping_to(span, peer.backend()))
+    }
+
+    pub(crate) fn open_segment_to(&self, span: Range<u64>, peer: &Device) -> DeviceResult<()> {
+        self.relaxed(|backend| backend.open_segment_to(span, peer.backend()))
+    }
+}
+
+fn backends_of(devices: &[Device]) -> Vec<&dyn Backend> {
+    devices.iter().map(Device::backend).collect()
 }

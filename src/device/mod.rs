@@ -40,8 +40,9 @@ pub(crate) use blueprint::Blueprint;
 pub use capture::{CaptureMode, RawGraph};
 pub(crate) use capture::{CapturedGraph, OwnCapture};
 pub(crate) use contents::{Contents, Operation, Residence, Watch, Word};
+pub(crate) use cuda::context_of_stream;
 #[cfg(feature = "hook")]
-pub(crate) use cuda::{context_of_stream, current_context, ordinal_of_context};
+pub(crate) use cuda::{current_context, ordinal_of_context};
 pub(crate) use dependencies::{Dependency, Node, Nodes};
 pub(crate) use error::DeviceResult;
 pub use error::{DeviceError, DeviceErrorKind};
@@ -59,7 +60,7 @@ pub(crate) use stream::{ForeignStream, StreamKey};
 pub(crate) use turns::CaptureUnderWay;
 
 use crate::Result;
-use crate::sync::atomic::AtomicU64;
+use crate::sync::atomic::{AtomicU64, Ordering};
 use crate::sync::{Mutex, barrier, rank};
 
 /// The width of the blocks in which our own kernels and each [`Kernel`] are launched.
@@ -75,6 +76,8 @@ pub struct Device(Arc<Shared>);
 struct Shared {
     backend: Box<dyn Backend>,
     properties: Properties,
+    /// Unique in the process, and not 0.
+    number: u64,
     garbage: Mutex<rank::Leaf, Vec<Garbage>>,
     spare_events: Mutex<rank::Leaf, Vec<RawEvent>>,
     /// No address that has been reserved or allocated is below this.
@@ -88,11 +91,13 @@ struct Shared {
 
 impl Device {
     fn new(backend: impl Backend, properties: Properties) -> Self {
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
         // The first call is slow, and would otherwise be made by some allocation.
         barrier::is_available();
         Self(Arc::new(Shared {
             backend: Box::new(backend),
             properties,
+            number: NEXT_NUMBER.fetch_add(1, Ordering::Relaxed),
             garbage: Mutex::default(),
             spare_events: Mutex::default(),
             lowest_address: AtomicU64::new(u64::MAX),

@@ -15,7 +15,8 @@ use crate::{Error, Result};
 
 /// A queue of device work. Clones are the same stream.
 ///
-/// Make one with [`Device::new_stream`], or from a cudarc stream with [`Stream::from_cudarc`].
+/// Make one with [`Device::new_stream`], from a cudarc stream with [`Stream::from_cudarc`], or from the
+/// driver's handle with [`Stream::from_cu_stream`].
 #[derive(Clone)]
 pub struct Stream(Arc<Shared>);
 
@@ -90,6 +91,11 @@ impl StreamKey {
     pub(super) fn unique() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(RawStream::PER_THREAD.0 + 1);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+
+    /// Mixes in the number of the stream's device, above any count of streams or threads.
+    pub(super) fn on_device(self, number: u64) -> Self {
+        Self(self.0 | (1 + number % 0x7fff) << 48)
     }
 
     /// The key of a default stream. The host device also uses this to name the queue of any stream.

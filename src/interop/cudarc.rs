@@ -1,11 +1,11 @@
-//! Streams to and from cudarc.
+//! Streams to and from cudarc and the driver.
 
 use std::sync::Arc;
 
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::CUstream;
 
-use crate::device::ForeignStream;
+use crate::device::{ForeignStream, context_of_stream};
 use crate::{Device, Error, Result, Stream};
 
 impl ForeignStream for Arc<CudaStream> {
@@ -22,7 +22,36 @@ impl ForeignStream for Arc<CudaStream> {
     }
 }
 
+/// Whatever keeps a bare `CUstream` alive.
+struct Keeper<T>(T);
+
+impl<T: Send + Sync> ForeignStream for Keeper<T> {}
+
 impl Stream {
+    /// The same stream as a `CUstream` or `cudaStream_t` of `device`'s primary context. Null is the legacy default
+    /// stream, and `CU_STREAM_PER_THREAD` that of whichever thread uses the result.
+    ///
+    /// Freed memory may wait for the stream long after the result has gone, so graphpool keeps `owner` until none
+    /// does. Give a value whose drop destroys the stream, or `()` for a stream that is never destroyed.
+    ///
+    /// # Safety
+    /// `handle` must be one of the default streams, or stay a valid stream until `owner` is dropped.
+    pub unsafe fn from_cu_stream(
+        device: &Device,
+        handle: CUstream,
+        owner: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        // SAFETY: the caller vouches for the handle.
+        let is_of_device = |context| unsafe { context_of_stream(handle as u64) } == Some(context);
+        match handle as u64 {
+            0 | 1 => Ok(device.legacy_stream()),
+            2 => Ok(device.per_thread_stream()),
+            _ if !device.cuda_context().is_some_and(is_of_device) => Err(Error::ForeignDevice),
+            // SAFETY: it is a stream of this device, and `owner` keeps it valid.
+            handle => Ok(unsafe { device.adopt_stream(handle, Box::new(Keeper(owner))) }),
+        }
+    }
+
     /// The same stream as cudarc's, which is kept alive for as long as graphpool needs it.
     ///
     /// Do this once for each stream, not for each call. The stream must belong to its GPU's primary

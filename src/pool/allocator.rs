@@ -8,7 +8,7 @@ use super::capture::uploads;
 use super::engine::{self, AllocatorHandle, Core, Failure, PoolHandle};
 use super::inspect::{self, Census, FailedRequest, Observer, Observers};
 use super::lane::{self, Shared, Taken, directory};
-use super::memory::Request;
+use super::memory::{MapCallback, MapEvent, Mapper, Request};
 use super::{Backing, Buffer, Checks, Pool, PoolOptions, Stats};
 use crate::history::{Context, Contexts, Control, HistoryOptions, SnapshotOptions};
 use crate::report::Retained;
@@ -197,6 +197,7 @@ impl Allocator {
     /// It waits for the streams that used that memory, never for the whole device, and is safe
     /// during captures.
     pub fn trim(&self) -> Result<u64> {
+        Mapper::refuse_observer()?;
         let device = self.device();
         device.sweep();
         engine::trim_orphans(device);
@@ -215,6 +216,7 @@ impl Allocator {
 
     /// Like [`trim`](Self::trim), for the private pools whose handles have all gone. Every cache stays.
     pub fn trim_dropped_pools(&self) -> Result<u64> {
+        Mapper::refuse_observer()?;
         self.device().sweep();
         Ok(self.core().trim_closed_pools()?)
     }
@@ -252,6 +254,41 @@ impl Allocator {
     /// take turns on a GPU all day. Turning it off releases the memory of the pools that are awake.
     pub fn keep_host_copies(&self, keep: bool) {
         self.core().keep_host_copies(keep);
+    }
+}
+
+/// # Other devices and libraries
+impl Allocator {
+    /// Lets work on `peer` reach all of this allocator's memory: what it has now, what it takes later, and what
+    /// it takes again after a sleep. This cannot be undone.
+    ///
+    /// The default pool's buffers then take `peer`'s streams too, outside captures, and a free waits for those.
+    pub fn enable_peer_access(&self, peer: &Device) -> Result<()> {
+        self.core().add_peer(peer)
+    }
+
+    /// Tells `callback` of each mapping or segment that the allocator has now, and then of each that comes or goes,
+    /// until the result is dropped. This is for a library that registers memory, and so holds its pages.
+    ///
+    /// It runs on the thread that makes the change, and other threads that need more memory wait for it. In it,
+    /// a call that could take or release device memory is an [`Error::InObserver`]. A panic in it is caught.
+    ///
+    /// ```
+    /// # use graphpool::MapEvent;
+    /// # let alloc = graphpool::Allocator::new(&graphpool::Device::open(0)?);
+    /// # let stream = alloc.device().new_stream()?;
+    /// let (sender, events) = std::sync::mpsc::channel();
+    /// let _observer = alloc.on_map_event(move |event| _ = sender.send(event.clone()));
+    /// let address = alloc.allocate(1024, &stream)?.address();
+    /// alloc.trim()?;
+    /// let page = address..address + (2 << 20);
+    /// assert!(events.try_iter().eq([MapEvent::Mapped(page.clone()), MapEvent::Unmapping(page)]));
+    /// # Ok::<(), graphpool::Error>(())
+    /// ```
+    pub fn on_map_event(&self, callback: impl Fn(&MapEvent) + Send + Sync + 'static) -> Observer {
+        let callback: Arc<MapCallback> = Arc::new(callback);
+        self.core().add_map_observer(&callback);
+        Observer::new(callback)
     }
 }
 

@@ -312,19 +312,22 @@ fn use_undisturbed(
     stream: &Stream,
     body: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
-    let mut shared = None;
+    let mut allocators = SmallVec::<[_; 2]>::new();
     let mut pools = SmallVec::<[_; 2]>::new();
     for (lane, _) in buffers.iter().filter_map(|buffer| buffer.lock()) {
-        lane.shared().device().check_stream(stream)?;
-        shared.get_or_insert_with(|| lane.shared().clone());
+        lane.is_peer_stream(stream)?;
+        allocators.push(lane.shared().clone());
         pools.extend(lane.private().map(|pool| (pool.order().lock().clone(), lane.this())));
     }
+    allocators.sort_unstable_by_key(|shared| std::ptr::from_ref(shared.sleep_barrier()));
+    allocators.dedup_by(|one, other| one.device() == other.device());
     pools.sort_unstable_by_key(|(lock, _)| Arc::as_ptr(lock));
     pools.dedup_by_key(|(_, lane)| *lane);
 
     let is_eager_output = !pools.is_empty() && stream.runs()?;
     let (_undisturbed, newly_read) = stream.device().despite_captures(|| {
-        let no_new_sleep = shared.as_ref().map(|shared| shared.sleep_barrier().enter());
+        let no_new_sleep: SmallVec<[_; 2]> =
+            allocators.iter().map(|shared| shared.sleep_barrier().enter_among_others()).collect();
         let no_new_run: SmallVec<[_; 2]> =
             pools.iter().map(|(lock, _)| lock.read_among_others()).collect();
         let mut newly_read = SmallVec::<[_; 2]>::new();

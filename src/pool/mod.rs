@@ -90,7 +90,7 @@ pub(crate) use capture::{
 };
 pub use inspect::{FailedRequest, Observer};
 pub(crate) use memory::BlockId;
-pub use memory::Stats;
+pub use memory::{MapEvent, Stats};
 pub use options::{Backing, Checks, OnSleep, PoolOptions};
 pub(crate) use private::{Constant, Kind, Lifetimes, Purpose};
 pub use private_pool::Pool;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::capture::{checkpoint, leak_check, planning, replay};
 use super::engine::PoolHandle;
 use super::inspect::history::LanePause;
-use super::memory::Request;
+use super::memory::{Mapper, Request};
 use super::{
     Allocator, BlockId, Buffer, Checkpoint, LockedPool, Prospect, Recorder, RecorderOptions, Stats,
 };
@@ -72,6 +72,7 @@ impl Pool {
     pub fn trim(&self) -> Result<u64> {
         let core = self.handle.core();
         core.device().sweep();
+        Mapper::refuse_observer()?;
         Ok(core.trim_lane(&core.lock_growth(), self.handle.lane())?)
     }
 

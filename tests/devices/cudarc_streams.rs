@@ -15,6 +15,41 @@ fn streams() -> (Arc<CudaStream>, Stream) {
 }
 
 suite! {
+    fn a_bare_stream_keeps_its_owner_while_memory_waits_for_it(rig: &Rig) {
+        let (theirs, _) = streams();
+        let owner = Finaliser::default();
+        // SAFETY: the clone keeps the stream.
+        let stream = unsafe { Stream::from_cu_stream(&rig.device, theirs.cu_stream(), (theirs.clone(), owner.clone())) }.unwrap();
+        let host = graphpool::Device::host(Default::default());
+        // SAFETY: as above.
+        let foreign = unsafe { Stream::from_cu_stream(&host, theirs.cu_stream(), theirs.clone()) };
+        assert!(matches!(foreign, Err(graphpool::Error::ForeignDevice)));
+        let (graph, output) = rig.alloc.private_pool().capture(&stream, |_| Ok(rig.filled_on(&stream, KIB, 7))).unwrap();
+        graph.replay(&stream).unwrap();
+        let copy = rig.copy_on(&stream, &output);
+        assert_holds(&copy, &stream, 7);
+        drop((theirs, stream, graph, output));
+        rig.trimmed();
+        assert_eq!(owner.others(), 1);
+        drop(copy);
+        eventually("the owner is dropped", || rig.trimmed() == 0 && owner.others() == 0);
+    }
+
+    fn the_pages_can_be_exported_and_registered(rig: &Rig) {
+        use cudarc::driver::sys::{self, CUpointer_attribute::*};
+        let context = CudaContext::new(0).unwrap();
+        let block = rig.buffer(KIB);
+        let ask = |attribute| {
+            let mut value = 0u64;
+            // SAFETY: both attributes fit in `value`.
+            unsafe { sys::cuPointerGetAttribute((&raw mut value).cast(), attribute, block.address()) }.result().unwrap();
+            value
+        };
+        let has_rdma = context.attribute(sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+        assert_eq!(ask(CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE), has_rdma.unwrap() as u64);
+        assert_eq!(ask(CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES), 1);
+    }
+
     fn a_pool_attaches_to_cudarcs_capture_and_follows_its_forks(rig: &Rig) {
         let (theirs, stream) = streams();
         assert_eq!(stream.cu_stream(), Some(theirs.cu_stream()));

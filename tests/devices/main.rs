@@ -52,6 +52,7 @@ mod lifetimes;
 mod limits;
 mod loans;
 mod many_streams;
+mod mappings;
 mod model;
 mod no_compiler;
 mod outputs;
@@ -117,6 +118,7 @@ const ON_BOTH: &[&[Test]] = &[
     limits::TESTS,
     loans::TESTS,
     many_streams::TESTS,
+    mappings::TESTS,
     model::TESTS,
     outputs::TESTS,
     partial_edges::TESTS,

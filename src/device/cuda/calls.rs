@@ -94,6 +94,7 @@ calls! {
     fn cuDeviceGet(device: *mut CUdevice, ordinal: i32);
     fn cuDeviceGetName(name: *mut c_char, len: i32, device: CUdevice);
     fn cuDeviceGetAttribute(value: *mut i32, attribute: u32, device: CUdevice);
+    fn cuDeviceCanAccessPeer(can: *mut i32, device: CUdevice, peer: CUdevice);
     fn cuDeviceTotalMem_v2(bytes: *mut usize, device: CUdevice);
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: CUdevice);
     fn cuCtxGetCurrent(context: *mut CUcontext);
@@ -101,7 +102,7 @@ calls! {
     fn cuCtxPopCurrent_v2(context: *mut CUcontext);
     #[cfg(feature = "hook")]
     fn cuCtxGetDevice(device: *mut CUdevice);
-    #[cfg(feature = "hook")]
+    fn cuCtxEnablePeerAccess(peer: CUcontext, flags: u32);
     fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
 
     fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize);

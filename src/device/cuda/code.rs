@@ -26,6 +26,7 @@ impl Code {
     const NOT_FOUND: Self = Self(500);
     pub const NOT_READY: Self = Self(600);
     const ILLEGAL_ADDRESS: Self = Self(700);
+    pub const PEER_ACCESS_ALREADY_ENABLED: Self = Self(704);
     const NOT_SUPPORTED: Self = Self(801);
     const STREAM_CAPTURE_UNSUPPORTED: Self = Self(900);
     const STREAM_CAPTURE_INVALIDATED: Self = Self(901);

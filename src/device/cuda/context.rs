@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUcontext;
 
-use super::{Cuda, calls, memory};
+use super::{Cuda, calls, memory, pages};
 use crate::device::DeviceResult;
 use crate::device::backend::{Properties, RawStream};
 use crate::sync::{Mutex, RwLock};
@@ -43,6 +43,7 @@ impl Cuda {
         let cuda = Self {
             device,
             context: context as u64,
+            shareability: pages::Shareability::of(device),
             probes: Mutex::default(),
             turning: RwLock::default(),
             copy_kernels: OnceLock::new(),
@@ -97,7 +98,6 @@ pub(crate) fn current_context() -> Option<u64> {
 
 /// # Safety
 /// `stream` must be a live `CUstream`.
-#[cfg(feature = "hook")]
 pub(crate) unsafe fn context_of_stream(stream: u64) -> Option<u64> {
     calls::initialise().ok()?;
     let mut context = null_mut();

@@ -1,11 +1,12 @@
-//! The driver's virtual memory management.
+//! Reserving addresses, and asking the driver what lies behind one.
 
 use std::ops::Range;
 
-use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute};
 
 use super::calls;
 use super::code::Code;
+use super::pages::properties;
 use crate::device::memory::preferred_address;
 use crate::device::{DeviceResult, PAGE, Residence};
 
@@ -15,21 +16,23 @@ pub(super) fn len(span: &Range<u64>) -> usize {
 
 /// Whether `device` can back addresses a [`PAGE`] at a time.
 pub(super) fn is_supported(device: CUdevice) -> bool {
-    let attribute =
-        sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED;
-    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-    let (mut supported, mut granularity) = (0, 0);
-    // SAFETY: all that is pointed to outlives the calls.
+    let minimum = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM as u32;
+    let mut granularity = 0;
+    // SAFETY: all that is pointed to outlives the call.
     let asked = unsafe {
-        driver!(cuDeviceGetAttribute(&mut supported, attribute as u32, device)).and_then(|()| {
-            driver!(cuMemGetAllocationGranularity(
-                &mut granularity,
-                &properties(device),
-                minimum as u32
-            ))
-        })
+        driver!(cuMemGetAllocationGranularity(&mut granularity, &properties(device), minimum))
     };
-    asked.is_ok() && supported != 0 && PAGE.is_multiple_of(granularity as u64)
+    has(device, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
+        && asked.is_ok()
+        && PAGE.is_multiple_of(granularity as u64)
+}
+
+/// A driver that does not know `attribute` does not have it.
+pub(super) fn has(device: CUdevice, attribute: CUdevice_attribute) -> bool {
+    let mut value = 0;
+    // SAFETY: `value` outlives the call.
+    let asked = unsafe { driver!(cuDeviceGetAttribute(&mut value, attribute as u32, device)) };
+    asked.is_ok() && value != 0
 }
 
 pub(super) fn reserve(len: u64) -> DeviceResult<u64> {
@@ -65,37 +68,4 @@ pub(super) fn behind_texture(handle: u64) -> Option<u64> {
         .into_iter()
         .any(|kind| resource[0] as u32 == kind as u32);
     (code == Code::SUCCESS && has_address).then_some(resource[1])
-}
-
-pub(super) fn map(device: CUdevice, span: Range<u64>) -> DeviceResult<()> {
-    let (start, len) = (span.start, len(&span));
-    let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-    let access = sys::CUmemAccessDesc { location: location(device), flags };
-    let mut pages = 0;
-    // SAFETY: all that is pointed to outlives the calls. A mapping keeps its pages alive, so
-    // releasing their handle at once leaves `cuMemUnmap` to free them.
-    unsafe {
-        driver!(cuMemCreate(&mut pages, len, &properties(device), 0))?;
-        let mapped = driver!(cuMemMap(start, len, 0, pages, 0));
-        _ = calls::cuMemRelease(pages);
-        mapped?;
-        driver!(cuMemSetAccess(start, len, &access, 1))
-            .inspect_err(|_| _ = calls::cuMemUnmap(start, len))
-    }
-}
-
-fn location(device: CUdevice) -> CUmemLocation {
-    let kind = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32;
-    // SAFETY: the struct is a kind and then a device in every toolkit, though from 13.2 the second
-    // field is a union, and so has another name.
-    unsafe { std::mem::transmute([kind, device]) }
-}
-
-fn properties(device: CUdevice) -> CUmemAllocationProp {
-    CUmemAllocationProp {
-        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
-        location: location(device),
-        // SAFETY: zero is valid for every field, and is the default for the others.
-        ..unsafe { std::mem::zeroed() }
-    }
 }

@@ -19,6 +19,7 @@ mod gather;
 mod guards;
 mod memory;
 mod nodes;
+mod pages;
 
 use std::ffi::{CString, c_void};
 use std::ops::Range;
@@ -37,13 +38,16 @@ use super::{
 };
 use crate::sync::{Mutex, RwLock, rank};
 use code::Code;
+pub(crate) use context::context_of_stream;
 #[cfg(feature = "hook")]
-pub(crate) use context::{context_of_stream, current_context, ordinal_of_context};
+pub(crate) use context::{current_context, ordinal_of_context};
+use pages::Pages;
 
 /// One GPU's primary context, which is retained for the life of the process.
 pub(super) struct Cuda {
     device: sys::CUdevice,
     context: u64,
+    shareability: pages::Shareability,
     probes: Mutex<rank::Probes, Vec<capture::Probe>>,
     /// Written as a capture begins or ends. The driver crashes if at that moment another thread asks for the
     /// capture's id, records on one of its streams, or records one of its events anew. It comes after `probes`.
@@ -104,9 +108,12 @@ impl Backend for Cuda {
         unsafe { driver!(cuMemAddressFree(span.start, memory::len(&span))) }
     }
 
-    fn map(&self, span: Range<u64>) -> DeviceResult<()> {
+    fn map(&self, span: Range<u64>, peers: &[&dyn Backend]) -> DeviceResult<()> {
         let _context = self.enter()?;
-        memory::map(self.device, span)
+        let peers = peers.iter().map(|&peer| Ok(as_peer::<Self>(peer)?.device));
+        let devices: SmallVec<[_; 8]> =
+            peers.chain([Ok(self.device)]).collect::<DeviceResult<_>>()?;
+        Pages::create(&self.shareability, self.device, memory::len(&span))?.map(span, &devices)
     }
 
     fn unmap(&self, span: Range<u64>) -> DeviceResult<()> {
@@ -115,7 +122,7 @@ impl Backend for Cuda {
         unsafe { driver!(cuMemUnmap(span.start, memory::len(&span))) }
     }
 
-    fn allocate_segment(&self, len: u64) -> DeviceResult<u64> {
+    fn allocate_segment(&self, len: u64, _: &[&dyn Backend]) -> DeviceResult<u64> {
         let _context = self.enter()?;
         let mut start = 0;
         // SAFETY: `start` outlives the call.
@@ -135,6 +142,27 @@ impl Backend for Cuda {
         // SAFETY: `handle` outlives the call.
         unsafe { driver!(cuIpcGetMemHandle(&mut handle, address)) }?;
         Ok(bytemuck::cast(handle.reserved))
+    }
+
+    fn admit_peer(&self, peer: &dyn Backend) -> DeviceResult<()> {
+        let peer = as_peer::<Self>(peer)?;
+        let _context = peer.enter()?;
+        let mut has_path = 0;
+        // SAFETY: `has_path` outlives the call.
+        unsafe { driver!(cuDeviceCanAccessPeer(&mut has_path, peer.device, self.device)) }?;
+        if has_path == 0 {
+            return Err(no_path_to_peer("the driver has no path between the two GPUs"));
+        }
+        // SAFETY: the context is never released.
+        match unsafe { calls::cuCtxEnablePeerAccess(self.context as _, 0) } {
+            Code::PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            code => code.check("cuCtxEnablePeerAccess"),
+        }
+    }
+
+    fn open_mapping_to(&self, span: Range<u64>, peer: &dyn Backend) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        pages::open_to(&span, &[as_peer::<Self>(peer)?.device])
     }
 
     fn residence(&self, address: u64) -> DeviceResult<Residence> {

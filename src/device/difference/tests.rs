@@ -17,7 +17,7 @@ impl Bench {
         Self {
             stream: device.new_stream().unwrap(),
             mix: Kernel::load(&device, ptx, "mix", |_, _| Ok(())).unwrap(),
-            memory: device.allocate_segment(PAGE).unwrap().start,
+            memory: device.allocate_segment(PAGE, &[]).unwrap().start,
             device,
         }
     }

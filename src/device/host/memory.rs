@@ -6,12 +6,18 @@ use std::ops::Range;
 use bytemuck::Pod;
 use rangemap::RangeSet;
 
+use super::peers::Grants;
 use super::refuse;
 use crate::device::memory::preferred_address;
 use crate::device::{DeviceErrorKind as Kind, DeviceResult, PAGE};
 
-/// Every address in `mapped` is readable and writable, and only this value reaches it.
+/// Every address in `mapped` is readable and writable, and only this value reaches it, unless it has been
+/// [granted](Grants) to a peer.
 pub(super) struct Memory {
+    /// What the device is called among the grants.
+    number: u64,
+    /// Whether any of its pages have ever been granted to a peer.
+    has_peers: bool,
     capacity: u64,
     pub used: u64,
     /// By start.
@@ -29,9 +35,9 @@ struct Reservation {
 }
 
 impl Memory {
-    pub(super) fn new(capacity: u64) -> Self {
+    pub(super) fn new(number: u64, capacity: u64) -> Self {
         let (reservations, mappings, mapped) = Default::default();
-        Self { capacity, used: 0, reservations, mappings, mapped }
+        Self { number, has_peers: false, capacity, used: 0, reservations, mappings, mapped }
     }
 
     pub(super) fn free_bytes(&self) -> u64 {
@@ -87,6 +93,9 @@ impl Memory {
         if self.mappings.get(&span.start) != Some(&span.end) {
             return refuse("unmap", Kind::InvalidValue, "not one whole mapping");
         }
+        if self.has_peers {
+            Grants::lock().revoke(&span);
+        }
         self.used -= span.end - span.start;
         self.mappings.remove(&span.start);
         self.mapped.remove(span.clone());
@@ -112,16 +121,47 @@ impl Memory {
         self.mapped.get(&span.start).is_some_and(|run| span.end <= run.end)
     }
 
-    pub(super) fn bytes(&mut self, start: u64, len: usize) -> DeviceResult<&mut [u8]> {
-        if len == 0 {
-            return Ok(&mut []);
+    /// Lets the device numbered `peer` reach one whole mapping.
+    pub(super) fn open_to(&mut self, span: Range<u64>, peer: u64) -> DeviceResult<()> {
+        if self.mappings.get(&span.start) != Some(&span.end) {
+            return refuse("open_to", Kind::InvalidValue, "not one whole mapping");
         }
-        if !self.is_mapped(&(start..start.saturating_add(len as u64))) {
+        self.has_peers = true;
+        Grants::lock().add(peer, span);
+        Ok(())
+    }
+
+    /// Whether work on this device can touch all of `span`, which may be a peer's.
+    pub(super) fn can_reach(&self, span: &Range<u64>) -> bool {
+        self.is_mapped(span) || Grants::lock().allow(self.number, span)
+    }
+
+    pub(super) fn with_bytes<T>(
+        &mut self,
+        start: u64,
+        len: usize,
+        act: impl FnOnce(&mut [u8]) -> T,
+    ) -> DeviceResult<T> {
+        if len == 0 {
+            return Ok(act(&mut []));
+        }
+        let span = start..start.saturating_add(len as u64);
+        let is_own = self.is_mapped(&span);
+        let grants = (self.has_peers || !is_own).then(Grants::lock);
+        if !is_own && !grants.as_ref().is_some_and(|grants| grants.allow(self.number, &span)) {
             let detail = format!("{len} bytes at {start:#x} are not mapped");
             return refuse("device work", Kind::IllegalAddress, detail);
         }
-        // SAFETY: the bytes are mapped, and the slice borrows the only way to them.
-        Ok(unsafe { std::slice::from_raw_parts_mut(start as *mut u8, len) })
+        // SAFETY: the bytes are mapped, and we hold `self` and, if a peer could reach them, the grants.
+        Ok(act(unsafe { std::slice::from_raw_parts_mut(start as *mut u8, len) }))
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        for span in self.mapped.iter().filter(|_| self.has_peers) {
+            Grants::lock().revoke(span);
+        }
     }
 }
 
@@ -157,15 +197,14 @@ pub struct HostMemory<'a>(pub(super) &'a mut Memory);
 impl HostMemory<'_> {
     /// Copies `count` values from `address`.
     pub fn read<T: Pod>(&mut self, address: u64, count: usize) -> DeviceResult<Vec<T>> {
-        let bytes = self.0.bytes(address, count.saturating_mul(size_of::<T>()))?;
-        Ok(bytemuck::pod_collect_to_vec(bytes))
+        let len = count.saturating_mul(size_of::<T>());
+        self.0.with_bytes(address, len, |bytes| bytemuck::pod_collect_to_vec(bytes))
     }
 
     /// Copies `values` to `address`.
     pub fn write<T: Pod>(&mut self, address: u64, values: &[T]) -> DeviceResult<()> {
         let bytes = bytemuck::cast_slice(values);
-        self.0.bytes(address, bytes.len())?.copy_from_slice(bytes);
-        Ok(())
+        self.0.with_bytes(address, bytes.len(), |to| to.copy_from_slice(bytes))
     }
 }
 

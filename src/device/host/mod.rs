@@ -3,6 +3,7 @@
 mod capture;
 mod control;
 mod memory;
+mod peers;
 mod queues;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,7 @@ use super::{
     CaptureMode, Check, DeviceError, DeviceErrorKind as Kind, DeviceResult, HostKernel, Residence,
     StreamKey, refuse_child,
 };
-use crate::sync::atomic::{AtomicBool, Ordering};
+use crate::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use crate::sync::{Mutex, MutexGuard, rank};
 use capture::{Captured, Captures, Graph};
 pub use control::{HostControl, HostOptions};
@@ -33,6 +34,8 @@ use queues::{Point, Queues};
 use work::Work;
 
 pub(super) struct Host {
+    /// Unique among host devices, and not 0.
+    number: u64,
     state: Mutex<rank::HostDevice, State>,
     /// Whether any capture is open. It changes only while `state` is locked.
     is_capturing: AtomicBool,
@@ -71,15 +74,21 @@ fn refuse<T>(call: &'static str, kind: Kind, why: impl Into<Cow<'static, str>>) 
     Err(DeviceError::new(call, kind, why))
 }
 
+fn open_to_all(memory: &mut Memory, span: Range<u64>, peers: &[&dyn Backend]) -> DeviceResult<()> {
+    peers.iter().try_for_each(|&peer| memory.open_to(span.clone(), as_peer::<Host>(peer)?.number))
+}
+
 impl Default for State {
     fn default() -> Self {
-        Self::new(HostOptions::default())
+        Self::new(0, HostOptions::default())
     }
 }
 
 impl Host {
     pub(super) fn new(options: HostOptions) -> (Self, Properties) {
-        let state = State::new(options);
+        static NEXT_NUMBER: AtomicU64 = AtomicU64::new(1);
+        let number = NEXT_NUMBER.fetch_add(1, Ordering::Relaxed);
+        let state = State::new(number, options);
         let properties = Properties {
             name: "host".to_owned(),
             ordinal: 0,
@@ -89,7 +98,10 @@ impl Host {
             // Poison commits pages, and a host has far fewer than the device claims to.
             poison_reach: 1 << 20,
         };
-        (Self { state: Mutex::new(state), is_capturing: AtomicBool::new(false) }, properties)
+        (
+            Self { number, state: Mutex::new(state), is_capturing: AtomicBool::new(false) },
+            properties,
+        )
     }
 
     /// Counts a call, and fails it if a test has asked for that.
@@ -137,7 +149,7 @@ impl Host {
         touches: &[Range<u64>],
     ) -> DeviceResult<()> {
         let (mut state, stream) = (self.call(call)?, StreamKey::of(stream));
-        if !touches.iter().all(|span| state.memory.is_mapped(span)) {
+        if !touches.iter().all(|span| state.memory.can_reach(span)) {
             return refuse(call, Kind::InvalidValue, "the memory is not mapped");
         }
         if let Some(work) = state.captures.add(call, stream, work)? {
@@ -170,9 +182,9 @@ impl Host {
 }
 
 impl State {
-    fn new(options: HostOptions) -> Self {
+    fn new(number: u64, options: HostOptions) -> Self {
         Self {
-            memory: Memory::new(options.capacity),
+            memory: Memory::new(number, options.capacity),
             queues: Queues::new(options.seed),
             captures: Captures::default(),
             streams: AHashSet::new(),
@@ -232,16 +244,20 @@ impl Backend for Host {
         self.call("unreserve")?.memory.unreserve(span)
     }
 
-    fn map(&self, span: Range<u64>) -> DeviceResult<()> {
-        self.call("map")?.memory.map(span)
+    fn map(&self, span: Range<u64>, peers: &[&dyn Backend]) -> DeviceResult<()> {
+        let memory = &mut self.call("map")?.memory;
+        memory.map(span.clone())?;
+        open_to_all(memory, span, peers)
     }
 
     fn unmap(&self, span: Range<u64>) -> DeviceResult<()> {
         self.call("unmap")?.memory.unmap(span)
     }
 
-    fn allocate_segment(&self, len: u64) -> DeviceResult<u64> {
-        self.unsafe_call("allocate_segment")?.memory.allocate_segment(len)
+    fn allocate_segment(&self, len: u64, peers: &[&dyn Backend]) -> DeviceResult<u64> {
+        let memory = &mut self.unsafe_call("allocate_segment")?.memory;
+        let start = memory.allocate_segment(len)?;
+        open_to_all(memory, start..start + len, peers).map(|()| start)
     }
 
     fn free_segment(&self, address: u64) -> DeviceResult<()> {
@@ -250,6 +266,18 @@ impl Backend for Host {
 
     fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]> {
         self.call("export_segment").map(|_| bytemuck::cast([address; 8]))
+    }
+
+    fn admit_peer(&self, peer: &dyn Backend) -> DeviceResult<()> {
+        self.call("admit_peer").and_then(|_| as_peer::<Self>(peer)).map(drop)
+    }
+
+    fn open_mapping_to(&self, span: Range<u64>, peer: &dyn Backend) -> DeviceResult<()> {
+        open_to_all(&mut self.call("open_to")?.memory, span, &[peer])
+    }
+
+    fn open_segment_to(&self, span: Range<u64>, peer: &dyn Backend) -> DeviceResult<()> {
+        self.open_mapping_to(span, peer)
     }
 
     fn residence(&self, address: u64) -> DeviceResult<Residence> {
@@ -303,8 +331,9 @@ impl Backend for Host {
     }
 
     fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()> {
-        to.copy_from_slice(self.drain("download", stream)?.memory.bytes(from, to.len())?);
-        Ok(())
+        self.drain("download", stream)?
+            .memory
+            .with_bytes(from, to.len(), |from| to.copy_from_slice(from))
     }
 
     unsafe fn start_upload(

@@ -6,7 +6,7 @@ use crate::device::PAGE;
 fn host(seed: u64) -> (Host, RawStream, Range<u64>) {
     let (host, _) = Host::new(HostOptions::default().seed(seed));
     let (stream, start) = (host.create_stream().unwrap(), host.reserve(4 * PAGE).unwrap());
-    host.map(start..start + 2 * PAGE).unwrap();
+    host.map(start..start + 2 * PAGE, &[]).unwrap();
     (host, stream, start..start + 1)
 }
 
@@ -29,7 +29,7 @@ fn unsafe_calls_invalidate_the_captures_that_forbid_them() {
         let (host, stream, _) = host(0);
         let call = || {
             let before = host.exchange_capture_mode(caller).unwrap();
-            let allowed = host.allocate_segment(PAGE).is_ok();
+            let allowed = host.allocate_segment(PAGE, &[]).is_ok();
             host.exchange_capture_mode(before).unwrap();
             allowed
         };
@@ -72,7 +72,7 @@ fn the_legacy_stream_breaks_a_capture_of_a_blocking_stream() {
 fn a_mapping_is_unmapped_whole_and_unmapped_memory_is_refused() {
     let (host, stream, Range { start, .. }) = host(0);
     assert_eq!(kind(host.unmap(start..start + PAGE)), Kind::InvalidValue);
-    assert_eq!(kind(host.map(start + PAGE..start + 3 * PAGE)), Kind::InvalidValue);
+    assert_eq!(kind(host.map(start + PAGE..start + 3 * PAGE, &[])), Kind::InvalidValue);
     assert_eq!(kind(host.unreserve(start..start + 4 * PAGE)), Kind::InvalidValue);
     assert_eq!(kind(host.fill(stream, start..start + 2 * PAGE + 1, 0)), Kind::InvalidValue);
 }

@@ -51,7 +51,7 @@ impl Work {
     pub(super) fn run(&self, memory: &mut Memory) -> DeviceResult<()> {
         let mut memory = HostMemory(memory);
         match self {
-            Self::Fill { to, byte } => memory.0.bytes(to.start, len(to)).map(|to| to.fill(*byte)),
+            Self::Fill { to, byte } => memory.0.with_bytes(to.start, len(to), |to| to.fill(*byte)),
             Self::Copy { to, from } => {
                 memory.read::<u8>(*from, len(to)).and_then(|bytes| memory.write(to.start, &bytes))
             }
@@ -66,10 +66,9 @@ impl Work {
             }))
             .unwrap_or_else(|_| refuse("device work", DeviceErrorKind::Other, "a kernel panicked")),
             Self::Check(check) => {
-                memory.0.bytes(check.span().start, len(&check.span()))?;
                 // SAFETY: the span is mapped, and we hold the only way to it. Logs last as long as it does.
-                unsafe { check.run_on_host() };
-                Ok(())
+                let run = |_: &mut [u8]| unsafe { check.run_on_host() };
+                memory.0.with_bytes(check.span().start, len(&check.span()), run)
             }
             Self::Retire { .. } => Ok(()),
         }

@@ -104,10 +104,10 @@ impl Mover {
         let mut arrived = 0..0;
         for (from, to) in parts(spans, STEP) {
             let half = &raw mut filling[..to.len()];
-            // SAFETY: this half is left alone until the stream has been waited for.
-            stream
-                .device()
-                .relaxed(|backend| unsafe { backend.start_download(stream.raw(), half, from) })?;
+            stream.device().relaxed(|backend| {
+                // SAFETY: this half is left alone until the stream has been waited for.
+                unsafe { backend.start_download(stream.raw(), half, from) }
+            })?;
             pages[arrived.clone()].copy_from_slice(&full[..arrived.len()]);
             stream.finish()?;
             swap(&mut filling, &mut full);
@@ -129,10 +129,10 @@ impl Mover {
             let half = &mut filling[..from.len()];
             half.copy_from_slice(&pages[from]);
             stream.finish()?;
-            // SAFETY: this half is left alone until the stream has next been waited for.
-            stream
-                .device()
-                .relaxed(|backend| unsafe { backend.start_upload(stream.raw(), to, half) })?;
+            stream.device().relaxed(|backend| {
+                // SAFETY: this half is left alone until the stream has next been waited for.
+                unsafe { backend.start_upload(stream.raw(), to, half) }
+            })?;
             swap(&mut filling, &mut draining);
         }
         stream.finish()

@@ -13,7 +13,7 @@ use crate::pool::guards::{GuardLog, GuardedBlock};
 use crate::pool::lane::{
     BlockRef, Destination, Lane, LaneGuard, LaneRef, PoolParts, RoutedRequest, Shared, Taken, unpin,
 };
-use crate::pool::memory::{Fences, FreeSpanUsers, Slot, Streams};
+use crate::pool::memory::{Fences, FreeSpanUsers, Mapper, Slot, Streams};
 use crate::sync::Moment;
 
 /// Allocates a block, and queues the writing of its guard bytes and its poison.
@@ -167,6 +167,7 @@ fn queue_checks(
 
 /// Waits for all work on the allocator's guarded blocks, checks those, and reports what is found.
 pub(crate) fn verify(core: &Core) -> Result<()> {
+    Mapper::refuse_observer()?;
     let _no_sleep = core.sleep.lock();
     let shared = core.shared();
     if !shared.guard_log().is_prepared() {

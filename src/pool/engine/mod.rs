@@ -14,6 +14,7 @@ mod reclaim;
 mod registry;
 mod sleep;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use allocate::Failure;
@@ -25,7 +26,9 @@ pub(crate) use reclaim::{Goal, finish_frees, retire_graphs};
 pub(crate) use registry::{disown, trim_orphans};
 
 use super::lane::{Lane, LaneGuard, LaneRef, Shared};
-use super::memory::{Counters, Extent, LaneCounters, Memory, Stats, Validity, ensure};
+use super::memory::{
+    Counters, Extent, LaneCounters, MapCallback, Mapper, Memory, Stats, Validity, ensure,
+};
 use super::options::{Backing, Checks};
 use super::private::PrivatePool;
 use crate::Result;
@@ -35,7 +38,17 @@ use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Mutex, MutexGuard, RwLock, rank};
 
 /// Shows that the caller holds an allocator's growth lock.
-pub(crate) type GrowthGuard<'a> = MutexGuard<'a, rank::Growth, ()>;
+pub(crate) struct GrowthGuard<'a> {
+    mapper: &'a Mapper,
+    /// `None` in an observer, whose caller has the lock.
+    _lock: Option<MutexGuard<'a, rank::Growth, ()>>,
+}
+
+impl Drop for GrowthGuard<'_> {
+    fn drop(&mut self) {
+        self.mapper.announce_new_chunks();
+    }
+}
 
 /// One allocator. It outlives its handles for as long as it has memory.
 pub(crate) struct Core {
@@ -91,9 +104,11 @@ impl Core {
         self.shared.device()
     }
 
-    /// Fails if the environment had a setting for this allocator that means nothing, or in a forked child.
+    /// Fails if the environment had a setting for this allocator that means nothing, in a forked child, or in
+    /// an observer of mappings.
     pub(crate) fn refuse_unusable(&self) -> Result<()> {
         crate::device::refuse_child("using an allocator")?;
+        Mapper::refuse_observer()?;
         self.bad_setting.clone().map_or(Ok(()), |variable| Err(variable.into()))
     }
 
@@ -137,7 +152,31 @@ impl Core {
     }
 
     pub(crate) fn lock_growth(&self) -> GrowthGuard<'_> {
-        self.growth.lock()
+        let mapper = self.shared.mapper();
+        GrowthGuard {
+            mapper,
+            _lock: (!mapper.is_observed_on_this_thread()).then(|| self.growth.lock()),
+        }
+    }
+
+    pub(crate) fn add_peer(&self, peer: &Device) -> Result<()> {
+        self.refuse_unusable()?;
+        let growth = self.lock_growth();
+        Ok(self.shared.mapper().add_peer(peer, &self.mapped_chunks(&growth))?)
+    }
+
+    pub(crate) fn add_map_observer(&self, callback: &Arc<MapCallback>) {
+        let growth = self.lock_growth();
+        self.shared.mapper().add_observer(callback, &self.mapped_chunks(&growth));
+    }
+
+    fn mapped_chunks(&self, _: &GrowthGuard<'_>) -> Vec<(Range<u64>, Backing)> {
+        let mut all = Vec::new();
+        for lane in self.locked_lanes() {
+            let mapped = lane.memory().chunks().filter(|chunk| chunk.is_mapped());
+            all.extend(mapped.map(|chunk| (chunk.span.clone(), lane.memory().backing())));
+        }
+        all
     }
 
     /// Checks the invariants of every lane, and that their chunks add up to the statistics.

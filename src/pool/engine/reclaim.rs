@@ -141,12 +141,11 @@ impl Core {
 
     fn release_chunk(&self, backing: Backing, chunk: &Chunk) -> DeviceResult<()> {
         let span = chunk.span.clone();
+        let release = |span| self.shared.mapper().release(span, backing);
         match backing {
-            Backing::Virtual if chunk.is_mapped() => self.device().unmap(span),
+            Backing::Virtual if chunk.is_mapped() => release(span),
             Backing::Virtual => Ok(()),
-            Backing::Segments => {
-                directory::remove_region(span, |segment| self.device().free_segment(segment))
-            }
+            Backing::Segments => directory::remove_region(span, release),
         }
     }
 

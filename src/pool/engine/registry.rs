@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use super::{Core, retire_graphs};
 use crate::device::{Device, Patience};
 use crate::pool::lane::{self, LaneGuard, LaneRef};
-use crate::pool::memory::Slot;
+use crate::pool::memory::{Mapper, Slot};
 use crate::sync::{Mutex, rank};
 
 static CORES: Mutex<rank::Allocators, Vec<Weak<Core>>> = Mutex::new(Vec::new());
@@ -54,8 +54,12 @@ fn trim_and_sweep(device: &Device) {
     device.sweep();
 }
 
-/// Releases the memory of `device` that nobody may be left to ask for. No growth lock may be held.
+/// Releases the memory of `device` that nobody may be left to ask for. No growth lock may be held, so in an
+/// observer this is left to the next trim.
 pub(crate) fn trim_orphans(device: &Device) {
+    if Mapper::refuse_observer().is_err() {
+        return;
+    }
     // A value that a dropped graph has kept may hold its allocator's last handle.
     for lane in lanes_on(device) {
         let keeps_values = lane

@@ -196,7 +196,7 @@ impl Core {
     fn unmap(&self, _: &GrowthGuard<'_>, lanes: &[LaneRef]) -> Result<()> {
         for &lane in lanes {
             for chunk in chunks(lane, true) {
-                self.device().unmap(chunk.clone())?;
+                self.shared.mapper().release(chunk.clone(), Backing::Virtual)?;
                 set_mapped(lane, chunk, false);
             }
         }
@@ -211,7 +211,7 @@ impl Core {
         }
         for &lane in lanes {
             for chunk in chunks(lane, false) {
-                match self.device().map(chunk.clone()) {
+                match self.shared.mapper().map(chunk.clone()) {
                     Err(error) if error.kind() == DeviceErrorKind::OutOfMemory => return Ok(false),
                     result => result?,
                 }

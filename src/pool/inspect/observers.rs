@@ -19,10 +19,17 @@ type Callback = dyn Fn(&FailedRequest<'_>) + Send + Sync;
 #[derive(Default)]
 pub(crate) struct Observers(Mutex<rank::Leaf, Vec<Weak<Callback>>>);
 
-/// Keeps a callback of [`Allocator::on_out_of_memory`](crate::Allocator::on_out_of_memory) in place.
+/// Keeps a callback of [`Allocator::on_out_of_memory`](crate::Allocator::on_out_of_memory) or
+/// [`Allocator::on_map_event`](crate::Allocator::on_map_event) in place.
 #[must_use = "the callback is removed when this is dropped"]
 pub struct Observer {
-    _callback: Arc<Callback>,
+    _callback: Box<dyn Send + Sync>,
+}
+
+impl Observer {
+    pub(crate) fn new(callback: impl Send + Sync + 'static) -> Self {
+        Self { _callback: Box::new(callback) }
+    }
 }
 
 /// A request that is about to return [`Error::OutOfMemory`](crate::Error::OutOfMemory).
@@ -36,7 +43,7 @@ impl Observers {
         let mut all = self.0.lock();
         all.retain(|observer| observer.strong_count() > 0);
         all.push(Arc::downgrade(&callback));
-        Observer { _callback: callback }
+        Observer::new(callback)
     }
 
     /// Tells each observer that a request from `site` has failed in `lane`. No lock may be held.

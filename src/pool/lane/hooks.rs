@@ -129,7 +129,7 @@ impl Lane {
     /// Work on `stream` is about to use the block at `slot`. Fails if it must not.
     #[inline]
     pub(crate) fn used(&mut self, slot: Slot, stream: &Stream, usage: BlockUse) -> Result<()> {
-        self.shared.device().check_stream(stream)?;
+        let is_peer = self.is_peer_stream(stream)?;
         self.refuse_asleep()?;
         if let Err(missing) = self.refuse_missing(self.memory.id(slot), None) {
             match usage.access {
@@ -148,7 +148,11 @@ impl Lane {
         if let Some(poisoned) = self.guards.poisoned_apart_from(slot, stream) {
             wait_for_poison(stream, poisoned)?;
         }
-        self.note_announced_use(slot, stream, Some(usage));
+        if is_peer {
+            self.memory.add_user(slot, stream.bind().into_peer());
+        } else {
+            self.note_announced_use(slot, stream, Some(usage));
+        }
         Ok(())
     }
 

@@ -108,7 +108,7 @@ impl Lane {
         site: Option<&'static Location<'static>>,
         stack: &[usize],
     ) -> DeviceResult<()> {
-        let (grown, result) = self.memory.grow(self.shared.device(), arena, growth, pace);
+        let (grown, result) = self.memory.grow(self.shared.mapper(), arena, growth, pace);
         if let Some(region) = grown.region {
             directory::add_region(region, self.this);
         }

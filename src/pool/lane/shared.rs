@@ -6,6 +6,7 @@ use super::Routes;
 use crate::device::{Device, DeviceResult};
 use crate::history::History;
 use crate::pool::guards::GuardLog;
+use crate::pool::memory::Mapper;
 use crate::pool::options::Checks;
 use crate::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering};
 use crate::sync::{ReadGuard, RwLock, rank};
@@ -13,7 +14,7 @@ use crate::sync::{ReadGuard, RwLock, rank};
 pub(crate) struct Shared {
     /// The allocator's number, which is unique in the process.
     id: u64,
-    device: Device,
+    mapper: Mapper,
     /// These two are common to all the allocators of a device, because a graph can use any of them.
     routes: Arc<Routes>,
     sleep_barrier: Arc<SleepBarrier>,
@@ -31,7 +32,7 @@ impl Shared {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            device: device.clone(),
+            mapper: Mapper::new(device),
             routes: neighbour.map(|other| other.routes.clone()).unwrap_or_default(),
             sleep_barrier: neighbour.map(|other| other.sleep_barrier.clone()).unwrap_or_default(),
             checks: AtomicU8::new(checks as u8),
@@ -49,7 +50,11 @@ impl Shared {
 
     #[inline]
     pub(crate) fn device(&self) -> &Device {
-        &self.device
+        self.mapper.device()
+    }
+
+    pub(crate) fn mapper(&self) -> &Mapper {
+        &self.mapper
     }
 
     #[inline]
@@ -82,7 +87,7 @@ impl Shared {
 
     /// Whether new blocks are to be guarded. If so, this has made everything ready for that.
     pub(crate) fn wants_guards(&self) -> DeviceResult<bool> {
-        Ok(self.checks() == Checks::Full && self.guard_log.prepare(&self.device)?)
+        Ok(self.checks() == Checks::Full && self.guard_log.prepare(self.device())?)
     }
 
     /// Whether a block's lane may have a home other than the stream that allocated the block.
@@ -107,7 +112,7 @@ impl Shared {
 
     /// The most that the allocator can reserve: its limit, or else the whole device.
     pub(crate) fn ceiling(&self) -> u64 {
-        self.limit().unwrap_or(u64::MAX).min(self.device.capacity())
+        self.limit().unwrap_or(u64::MAX).min(self.device().capacity())
     }
 }
 
@@ -128,6 +133,11 @@ impl SleepBarrier {
     #[inline]
     pub(crate) fn enter(&self) -> ReadGuard<'_, rank::SleepBarrier, ()> {
         self.lock.read()
+    }
+
+    /// Like [`enter`](Self::enter), for the barriers of several devices, which must be taken in order of address.
+    pub(crate) fn enter_among_others(&self) -> impl Sized {
+        self.lock.read_among_others()
     }
 
     /// Waits until every thread that has entered has left.

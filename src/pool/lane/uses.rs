@@ -3,9 +3,9 @@
 use smallvec::SmallVec;
 
 use super::{BlockUse, Lane, PoolParts, Reason};
-use crate::Result;
 use crate::device::{BoundStream, CaptureStatus, DeviceResult, Stream};
 use crate::pool::memory::Slot;
+use crate::{Error, Result};
 
 /// What becomes of one use. If the stream's status cannot be read, both of these may be true.
 #[derive(Clone, Copy)]
@@ -17,6 +17,21 @@ struct UseKind {
 }
 
 impl Lane {
+    /// Whether `stream` is of another device than the lane. Fails if so, unless the stream may use the lane's blocks.
+    ///
+    /// A peer's graph could not pin a block, and a peer's work could not take its turn among a pool's replays.
+    #[inline]
+    pub(crate) fn is_peer_stream(&self, stream: &Stream) -> Result<bool> {
+        if stream.device() == self.shared.device() {
+            return Ok(false);
+        }
+        std::hint::cold_path();
+        if self.is_private() || !self.shared.mapper().is_peer(stream.device()) {
+            return Err(Error::ForeignDevice);
+        }
+        stream.refuse_capture("use another device's memory").map(|()| true)
+    }
+
     /// Checks and notes a use of a private pool's block. `reader` is the graph whose replay makes the
     /// use, if it is one.
     pub(crate) fn use_output(

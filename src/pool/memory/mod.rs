@@ -22,7 +22,8 @@ use std::ops::{Index, Range};
 
 use addresses::Addresses;
 use arena::Arena;
-pub(crate) use arena::{Chunk, Grown, Growth, Pace, Search};
+pub use arena::MapEvent;
+pub(crate) use arena::{Chunk, Grown, Growth, MapCallback, Mapper, Pace, Search};
 pub(crate) use asleep::Missing;
 use asleep::SleepState;
 use block::Blocks;

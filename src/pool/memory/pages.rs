@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeSet;
 
-use super::{Chunk, Grown, Growth, LARGE, Memory, Pace, Request, SMALL, Search, Slot};
+use super::{Chunk, Grown, Growth, LARGE, Mapper, Memory, Pace, Request, SMALL, Search, Slot};
 use crate::device::{Device, DeviceResult};
 use crate::pool::options::Backing;
 
@@ -79,13 +79,13 @@ impl Memory {
 
     pub(crate) fn grow(
         &mut self,
-        device: &Device,
+        mapper: &Mapper,
         arena: usize,
         growth: Growth,
         pace: Pace,
     ) -> (Grown, DeviceResult<()>) {
         let mut grown = Grown::default();
-        let result = self.arenas[arena].grow(device, &self.counters, growth, pace, &mut grown);
+        let result = self.arenas[arena].grow(mapper, &self.counters, growth, pace, &mut grown);
         (grown, result)
     }
 

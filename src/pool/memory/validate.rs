@@ -137,7 +137,9 @@ impl Memory {
 /// A `Memory` on a host device, for unit tests.
 #[cfg(test)]
 pub(crate) mod fixtures {
-    use super::super::{Counters, Extent, LaneCounters, Memory, Pace, Request, SMALL, Slot};
+    use super::super::{
+        Counters, Extent, LaneCounters, Mapper, Memory, Pace, Request, SMALL, Slot,
+    };
     use crate::device::PAGE;
     use crate::{Backing, Device, HostOptions};
 
@@ -151,7 +153,7 @@ pub(crate) mod fixtures {
             LaneCounters::open(Counters::new(Extent::Pool), Counters::new(Extent::Device));
         let mut memory = Memory::new(Backing::Virtual, counters);
         let growth = memory.arenas[SMALL].growth_for(pages * PAGE, super::super::Search::Quick);
-        memory.grow(device, SMALL, growth, Pace::new(16 * PAGE, 0)).1.unwrap();
+        memory.grow(&Mapper::new(device), SMALL, growth, Pace::new(16 * PAGE, 0)).1.unwrap();
         memory
     }
 

@@ -2,12 +2,15 @@
 
 mod chunks;
 mod gaps;
+mod mapper;
 
 use std::ops::Range;
 
 pub(crate) use chunks::Chunk;
 use chunks::Chunks;
 use gaps::Gaps;
+pub use mapper::MapEvent;
+pub(crate) use mapper::{MapCallback, Mapper};
 
 use super::LaneCounters;
 use crate::device::{Device, DeviceResult, PAGE};
@@ -176,14 +179,14 @@ impl Arena {
     /// Carries out `growth`, and notes in `grown` how far that got.
     pub(super) fn grow(
         &mut self,
-        device: &Device,
+        mapper: &Mapper,
         counters: &LaneCounters,
         growth: Growth,
         pace: Pace,
         grown: &mut Grown,
     ) -> DeviceResult<()> {
         if self.backing == Backing::Segments {
-            let span = device.allocate_segment(growth.bytes)?;
+            let span = mapper.allocate_segment(growth.bytes)?;
             let node = self.heap.add_region(span.clone());
             self.heap.free(node);
             self.chunks.mapped(span.clone(), counters);
@@ -193,13 +196,13 @@ impl Arena {
         let gap = match growth.gap {
             Some(gap) => gap,
             None => {
-                let gap = self.reserve(device, pace.region.max(growth.bytes))?;
+                let gap = self.reserve(mapper.device(), pace.region.max(growth.bytes))?;
                 grown.region = Some(self.heap.span(gap));
                 gap
             }
         };
         let start = self.heap.span(gap).start + growth.skip;
-        let (mapped, result) = map_all_or_none(device, start..start + growth.bytes, pace.chunk);
+        let (mapped, result) = map_all_or_none(mapper, start..start + growth.bytes, pace.chunk);
         if let Some(last) = mapped.last() {
             self.fill_gap(gap, start..last.end);
             grown.backed = Some(start..last.end);
@@ -306,17 +309,17 @@ impl Arena {
 /// Maps `span` in chunks, and returns those that are mapped in the end. After a failure, those are
 /// only the ones that could not be unmapped again.
 fn map_all_or_none(
-    device: &Device,
+    mapper: &Mapper,
     span: Range<u64>,
     chunk_len: u64,
 ) -> (Vec<Range<u64>>, DeviceResult<()>) {
     let mut mapped = Vec::new();
     let result = span.clone().step_by(chunk_len as usize).try_for_each(|start| {
         let chunk = start..span.end.min(start + chunk_len);
-        device.map(chunk.clone()).map(|()| mapped.push(chunk))
+        mapper.map(chunk.clone()).map(|()| mapped.push(chunk))
     });
     if result.is_err() {
-        while mapped.pop_if(|chunk| device.unmap(chunk.clone()).is_ok()).is_some() {}
+        while mapped.pop_if(|chunk| mapper.undo_map(chunk.clone()).is_ok()).is_some() {}
     }
     (mapped, result)
 }

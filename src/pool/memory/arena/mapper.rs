@@ -1,0 +1,173 @@
+//! The one way in which an allocator takes pages from the device and gives them back.
+//!
+//! Going through here opens each new chunk to the allocator's peers, and tells the observers. Every caller
+//! holds the growth lock, so observers hear of the changes one at a time and in order.
+
+use std::cell::Cell;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Weak};
+
+use crate::device::{Device, DeviceResult};
+use crate::pool::options::Backing;
+use crate::sync::{Mutex, assert_no_lane_is_locked, per_thread, rank};
+use crate::{Error, Result};
+
+/// A change to the pages behind some of an allocator's addresses. The addresses are always those of one whole
+/// mapping or segment.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MapEvent {
+    /// The addresses have new pages.
+    Mapped(Range<u64>),
+    /// The addresses are about to lose their pages, and no work that graphpool knows of is still using them.
+    Unmapping(Range<u64>),
+}
+
+pub(crate) type MapCallback = dyn Fn(&MapEvent) + Send + Sync;
+
+per_thread! {
+    /// The address of the mapper whose observer this thread is running, or 0.
+    static OBSERVED: Cell<usize> = const { Cell::new(0) };
+}
+
+pub(crate) struct Mapper {
+    device: Device,
+    peers: Mutex<rank::Leaf, Vec<Device>>,
+    audience: Mutex<rank::Leaf, Audience>,
+}
+
+#[derive(Default)]
+struct Audience {
+    /// These are weak, so that one which holds its allocator makes no cycle.
+    observers: Vec<Weak<MapCallback>>,
+    /// Chunks are mapped under their lane's lock, where no observer may run. So the news waits here.
+    unannounced: Vec<Range<u64>>,
+}
+
+impl Mapper {
+    pub(crate) fn new(device: &Device) -> Self {
+        Self { device: device.clone(), peers: Mutex::default(), audience: Mutex::default() }
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub(crate) fn map(&self, span: Range<u64>) -> DeviceResult<()> {
+        let peers = self.peers.lock().clone();
+        self.device.map(span.clone(), &peers).map(|()| self.note_new_chunk(span))
+    }
+
+    pub(super) fn allocate_segment(&self, len: u64) -> DeviceResult<Range<u64>> {
+        let peers = self.peers.lock().clone();
+        self.device.allocate_segment(len, &peers).inspect(|span| self.note_new_chunk(span.clone()))
+    }
+
+    fn note_new_chunk(&self, span: Range<u64>) {
+        let mut audience = self.audience.lock();
+        if !audience.observers.is_empty() {
+            audience.unannounced.push(span);
+        }
+    }
+
+    /// Unmaps a chunk that has been mapped since its lane was locked, so that no observer knows of it.
+    pub(super) fn undo_map(&self, span: Range<u64>) -> DeviceResult<()> {
+        self.device.unmap(span.clone())?;
+        self.audience.lock().unannounced.retain(|other| *other != span);
+        Ok(())
+    }
+
+    /// Gives a chunk back to the device. No lane may be locked.
+    pub(crate) fn release(&self, span: Range<u64>, backing: Backing) -> DeviceResult<()> {
+        self.announce_new_chunks();
+        self.tell_all(&[MapEvent::Unmapping(span.clone())]);
+        let released = match backing {
+            Backing::Virtual => self.device.unmap(span.clone()),
+            Backing::Segments => self.device.free_segment(span.clone()),
+        };
+        released.inspect_err(|_| self.tell_all(&[MapEvent::Mapped(span)]))
+    }
+}
+
+/// Peers.
+impl Mapper {
+    pub(crate) fn is_peer(&self, device: &Device) -> bool {
+        self.peers.lock().contains(device)
+    }
+
+    /// Opens the allocator's present `chunks` to `peer`, and each later one.
+    pub(crate) fn add_peer(
+        &self,
+        peer: &Device,
+        chunks: &[(Range<u64>, Backing)],
+    ) -> DeviceResult<()> {
+        if *peer == self.device || self.is_peer(peer) {
+            return Ok(());
+        }
+        self.device.admit_peer(peer)?;
+        for (span, backing) in chunks.iter().cloned() {
+            match backing {
+                Backing::Virtual => self.device.open_mapping_to(span, peer)?,
+                Backing::Segments => self.device.open_segment_to(span, peer)?,
+            }
+        }
+        self.peers.lock().push(peer.clone());
+        Ok(())
+    }
+}
+
+/// Observers.
+impl Mapper {
+    /// Tells `callback` of the allocator's present `chunks`, and then of each change.
+    pub(crate) fn add_observer(
+        &self,
+        callback: &Arc<MapCallback>,
+        chunks: &[(Range<u64>, Backing)],
+    ) {
+        let observer = Arc::downgrade(callback);
+        let present: Vec<_> =
+            chunks.iter().map(|(span, _)| MapEvent::Mapped(span.clone())).collect();
+        self.tell(std::slice::from_ref(&observer), &present);
+        let mut audience = self.audience.lock();
+        audience.observers.retain(|observer| observer.strong_count() > 0);
+        audience.observers.push(observer);
+    }
+
+    /// Call this before letting go of the growth lock.
+    pub(crate) fn announce_new_chunks(&self) {
+        let spans = std::mem::take(&mut self.audience.lock().unannounced);
+        if !spans.is_empty() {
+            self.tell_all(&spans.into_iter().map(MapEvent::Mapped).collect::<Vec<_>>());
+        }
+    }
+
+    fn tell_all(&self, events: &[MapEvent]) {
+        let observers = self.audience.lock().observers.clone();
+        self.tell(&observers, events);
+    }
+
+    fn tell(&self, observers: &[Weak<MapCallback>], events: &[MapEvent]) {
+        assert_no_lane_is_locked("calling observers");
+        for observer in observers {
+            let before = OBSERVED.replace(std::ptr::from_ref(self).addr());
+            for event in events {
+                let call = || observer.upgrade().map(|callback| callback(event));
+                // The panic hook has reported any panic, and the change has to go ahead.
+                _ = catch_unwind(AssertUnwindSafe(call));
+            }
+            OBSERVED.set(before);
+        }
+    }
+
+    /// Whether this thread is in one of this mapper's observers, and so holds the growth lock already.
+    pub(crate) fn is_observed_on_this_thread(&self) -> bool {
+        OBSERVED.get() == std::ptr::from_ref(self).addr()
+    }
+
+    /// Fails if this thread is in any observer, where taking or releasing memory would deadlock.
+    pub(crate) fn refuse_observer() -> Result<()> {
+        if OBSERVED.get() == 0 { Ok(()) } else { Err(Error::InObserver) }
+    }
+}
