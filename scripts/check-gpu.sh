@@ -16,7 +16,7 @@ done
 sanitize() {
     compute-sanitizer --error-exitcode 1 "$@" | grep '^====='
 }
-for example in quickstart train_tree; do
+for example in quickstart train_tree growing_cache; do
     "$folder/$example"
     GRAPHPOOL_CHECKS=off sanitize --tool memcheck --leak-check full "$folder/$example"
     GRAPHPOOL_CHECKS=off sanitize --tool initcheck "$folder/$example"

@@ -6,7 +6,8 @@ cd "$(dirname "$0")/.."
 mkdir -p "$folder"
 
 cargo build --release --features capi,cublas --bin graphpool --examples --test devices --test soak \
-    --bench allocator --bench history --bench scale --bench snapshot_files --bench tree_replay --bench verification \
+    --bench allocator --bench elastic --bench history --bench scale --bench snapshot_files \
+    --bench tree_replay --bench verification \
     --message-format=json-render-diagnostics |
     sed -n 's/.*"executable":"\([^"]*\)".*/\1/p' |
     while read -r path; do

@@ -107,6 +107,42 @@ pub enum Error {
         site: &'static std::panic::Location<'static>,
     },
 
+    /// A view or a graph reaches beyond the present length of a [`GrowableBuffer`](crate::GrowableBuffer). Nothing
+    /// has run.
+    #[error(
+        "the work uses {needed} bytes of the buffer allocated at {}:{}, which has shrunk to {len}\nnote: the call's work has not run\nhelp: grow the buffer again, or use a view or a graph that was made for its present length",
+        site.file(), site.line()
+    )]
+    #[non_exhaustive]
+    Shrunk {
+        /// The length that the work needs.
+        needed: u64,
+        /// The buffer's present length.
+        len: u64,
+        /// The call that allocated it.
+        site: &'static std::panic::Location<'static>,
+    },
+
+    /// Something that graphpool cannot stop may use the bytes that a shrink would release. Nothing has changed.
+    #[error("cannot shrink the buffer while {reason}\nhelp: end that first")]
+    #[non_exhaustive]
+    CannotShrink {
+        /// What that is.
+        reason: &'static str,
+    },
+
+    /// A growable buffer was asked for more than it has addresses for.
+    #[error(
+        "a buffer of at most {max_len} bytes cannot have {len}\nhelp: give it a larger maximum, which costs no memory"
+    )]
+    #[non_exhaustive]
+    BeyondMaximum {
+        /// The length that was asked for.
+        len: usize,
+        /// The buffer's maximum.
+        max_len: usize,
+    },
+
     /// The pool's kind of memory does not allow the call.
     #[error(
         "cannot {action} unless the pool has `Backing::{needs:?}`\nhelp: choose that in `PoolOptions` or `Allocator::with_backing`, if the device has it"
@@ -117,6 +153,16 @@ pub enum Error {
         action: &'static str,
         /// The backing that allows it.
         needs: crate::Backing,
+    },
+
+    /// A buffer could not be passed from one process to another.
+    #[error("cannot {action} the buffer: {source}")]
+    #[non_exhaustive]
+    Sharing {
+        /// `"send"` or `"receive"`.
+        action: &'static str,
+        /// Why not.
+        source: std::io::Error,
     },
 
     /// An [estimate](crate::Pool::estimate) has found a graph that no plan has room for.
@@ -257,7 +303,7 @@ pub enum Error {
         action: &'static str,
     },
 
-    /// A replay or a sleep cannot be ordered after another stream that has used the pool. Nothing has run.
+    /// A replay, a sleep or a shrink cannot be ordered after another stream that has used the pool. Nothing has run.
     #[error(
         "another stream has used this pool, and cannot be waited for while a capture hides it\nhelp: try again when that capture has ended"
     )]

@@ -48,8 +48,8 @@ pub use interop::hook;
 pub use interop::libtorch;
 pub use interop::typed;
 pub use pool::{
-    Allocator, Backing, Buffer, Checkpoint, Checks, FailedRequest, IpcHandle, MapEvent, Observer,
-    OnSleep, Pool, PoolOptions, Stats, WeakBuffer, raw,
+    Allocator, Backing, Buffer, Checkpoint, Checks, FailedRequest, GrowableBuffer, IpcHandle,
+    MapEvent, Observer, OnSleep, Pool, PoolOptions, Stats, WeakBuffer, raw,
 };
 #[cfg(graphpool_shuttle)]
 pub use sync::scheduled::forget_thread_locals;

@@ -14,6 +14,8 @@ macro_rules! suite {
 #[expect(dead_code, reason = "the fuzzer stands in for the strategies")]
 #[path = "../../tests/devices/model.rs"]
 mod model;
+#[path = "../../tests/devices/registry.rs"]
+mod registry;
 #[expect(dead_code, reason = "most of it is for other tests")]
 #[path = "../../tests/devices/rig.rs"]
 mod rig;
@@ -37,7 +39,7 @@ fn case(input: &mut Unstructured) -> Result<(u64, Checks, Vec<Step>)> {
 }
 
 fn step(input: &mut Unstructured) -> Result<Step> {
-    Ok(match input.choose_index(11)? {
+    Ok(match input.choose_index(16)? {
         0 => Step::Allocate { bytes: size(input)?, stream: stream(input)? },
         1 => Step::Use { block: pick(input)?, stream: stream(input)? },
         2 => Step::Free(pick(input)?),
@@ -52,17 +54,23 @@ fn step(input: &mut Unstructured) -> Result<Step> {
         7 => Step::DropGraph(pick(input)?),
         8 => Step::UseOutput { output: pick(input)?, stream: stream(input)? },
         9 => Step::Checkpoint { pool: input.choose_index(POOLS)? },
+        10 => Step::AllocateGrowable { bytes: size(input)?, stream: stream(input)? },
+        11 => Step::Resize { block: pick(input)?, bytes: size(input)? },
+        12 => Step::Send(pick(input)?),
+        13 => Step::DropReceived(pick(input)?),
+        14 => Step::SleepAndWake { keeps_copy: input.arbitrary()? },
         _ => Step::Restore(pick(input)?),
     })
 }
 
 /// `None` ends the capture. So does the end of the input, which reads as zeros.
 fn captured(input: &mut Unstructured) -> Result<Option<Captured>> {
-    Ok(Some(match input.choose_index(7)? {
+    Ok(Some(match input.choose_index(8)? {
         0 => return Ok(None),
         1 | 2 => Captured::Allocate { bytes: size(input)?, stream: stream(input)? },
         3 => Captured::Use { block: pick(input)?, stream: stream(input)? },
         4 | 5 => Captured::Free(pick(input)?),
+        6 => Captured::UseOutside { block: pick(input)?, stream: stream(input)? },
         _ => Captured::Wait { stream: stream(input)?, other: stream(input)? },
     }))
 }

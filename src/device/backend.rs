@@ -5,6 +5,7 @@
 
 use std::any::Any;
 use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::time::Duration;
 
 use super::dependencies::{Dependencies, Known};
@@ -89,6 +90,10 @@ pub(super) trait Backend: Any + Send + Sync {
     fn allocate_segment(&self, len: u64, peers: &[&dyn Backend]) -> DeviceResult<u64>;
     fn free_segment(&self, address: u64) -> DeviceResult<()>;
     fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]>;
+    /// A file for the pages of one whole mapping, which keeps them for as long as it is open.
+    fn export_mapping(&self, span: Range<u64>) -> DeviceResult<OwnedFd>;
+    /// Like [`map`](Self::map), with the pages of such a file.
+    fn import_mapping(&self, span: Range<u64>, file: BorrowedFd<'_>) -> DeviceResult<()>;
     /// Readies `peer` to be given access to this device's memory, or fails if it cannot have that.
     fn admit_peer(&self, peer: &dyn Backend) -> DeviceResult<()>;
     /// Lets work on `peer` reach one whole mapping, until that is unmapped.

@@ -37,7 +37,9 @@ impl Device {
     pub(crate) fn sweep(&self) -> bool {
         assert_no_lane_is_locked("running foreign destructors");
         self.end_abandoned_streams();
+        let unshared = self.0.lifelines.lock().take_finished();
         let mut garbage = std::mem::take(&mut *self.0.garbage.lock());
+        garbage.extend(unshared.into_iter().map(|hold| Garbage::Value { _owned: hold }));
         if garbage.is_empty() {
             return false;
         }

@@ -25,6 +25,7 @@ mod life;
 mod memory;
 mod origins;
 mod reading;
+mod sharing;
 mod stream;
 mod turns;
 
@@ -55,6 +56,7 @@ pub(crate) use host_copy::HostCopy;
 pub use kernel::{HostKernel, Kernel};
 pub(crate) use life::BoundStream;
 pub(crate) use memory::{PAGE, bytes_of};
+pub(crate) use sharing::Arrival;
 pub use stream::Stream;
 pub(crate) use stream::{ForeignStream, StreamKey};
 pub(crate) use turns::CaptureUnderWay;
@@ -85,6 +87,7 @@ struct Shared {
     spare_logs: Mutex<rank::Leaf, Vec<u64>>,
     spare_staging: Mutex<rank::Leaf, Vec<host_copy::Staging>>,
     lives: Mutex<rank::Leaf, life::Lives>,
+    lifelines: Mutex<rank::Leaf, sharing::Lifelines>,
     origins: origins::Origins,
     turns: Mutex<rank::Leaf, turns::Turns>,
 }
@@ -104,6 +107,7 @@ impl Device {
             spare_logs: Mutex::default(),
             spare_staging: Mutex::default(),
             lives: Mutex::default(),
+            lifelines: Mutex::default(),
             origins: origins::Origins::default(),
             turns: Mutex::default(),
         }))

@@ -9,7 +9,7 @@ use super::engine::{self, AllocatorHandle, Core, Failure, PoolHandle};
 use super::inspect::{self, Census, FailedRequest, Observer, Observers};
 use super::lane::{self, Shared, Taken, directory};
 use super::memory::{MapCallback, MapEvent, Mapper, Request};
-use super::{Backing, Buffer, Checks, Pool, PoolOptions, Stats};
+use super::{Backing, Buffer, Checks, GrowableBuffer, Pool, PoolOptions, Stats};
 use crate::history::{Context, Contexts, Control, HistoryOptions, SnapshotOptions};
 use crate::report::Retained;
 use crate::snapshot::Snapshot;
@@ -112,13 +112,32 @@ impl Allocator {
         request: Request,
         stream: &Stream,
     ) -> Result<Option<Taken>> {
-        self.core().allocate(request, stream).map_err(|failure| match failure {
+        self.core().allocate(request, stream).map_err(|failure| self.announce(failure, request))
+    }
+
+    /// The error for a `request` that has failed. If memory has run out, this tells the observers.
+    pub(super) fn announce(&self, failure: Failure, request: Request) -> Error {
+        match failure {
             Failure::OutOfMemory { report, lane } => {
                 self.observers.announce(self.core(), &report, lane, request.site);
                 Error::OutOfMemory(report)
             }
             Failure::Other(error) => error,
-        })
+        }
+    }
+
+    /// Allocates `len` bytes that can grow to `max_len` without moving. The rest costs only addresses until then.
+    ///
+    /// The buffer is part of the default pool, and cannot be made in a capture. It has pages of its own, so even an
+    /// empty one takes 2 MiB.
+    #[track_caller]
+    pub fn allocate_growable(
+        &self,
+        len: usize,
+        max_len: usize,
+        stream: &Stream,
+    ) -> Result<GrowableBuffer> {
+        GrowableBuffer::new(self, len, max_len, stream)
     }
 
     /// Allocates a block in a capture, which is to be written before each replay begins. If it is to be

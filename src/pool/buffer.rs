@@ -13,10 +13,10 @@ use super::engine::disown;
 use super::guards::{CloneId, CloneOrigin};
 use super::lane::{Access, BlockRef, BlockUse, Lane, LaneGuard, LaneRef, Shared, Taken};
 use super::memory::{BlockId, Extras, Slot};
-use super::options::{Backing, OnSleep};
+use super::options::OnSleep;
 use crate::device::{Stream, Transfer};
 use crate::history::Stack;
-use crate::{AddressProblem, Error, Result};
+use crate::{Error, Result};
 
 /// A shared owner of one block of device memory, or of a [`view`](Self::view) of one. The block is
 /// freed when the last clone or view is dropped, which is safe on any thread and at any time.
@@ -48,17 +48,6 @@ pub struct WeakBuffer {
     run: Option<NonZeroU64>,
 }
 
-/// What another process needs in order to reach a block, by legacy IPC.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct IpcHandle {
-    /// The `CUipcMemHandle` of the block's segment, for `cuIpcOpenMemHandle`. A host device's handle
-    /// opens nowhere.
-    pub segment: [u8; 64],
-    /// How far into that the buffer starts.
-    pub offset: u64,
-}
-
 impl Buffer {
     /// The handle for an owner that the block has counted already.
     #[inline]
@@ -75,6 +64,11 @@ impl Buffer {
     #[inline]
     pub(super) fn block(&self) -> Option<BlockRef> {
         self.block
+    }
+
+    /// Has the handle of a growable block follow its length.
+    pub(super) fn set_len(&mut self, len: usize) {
+        self.len = len;
     }
 
     /// Locks the block's lane, if there is a block.
@@ -120,8 +114,13 @@ impl Buffer {
 
     #[inline]
     fn use_on(&self, stream: &Stream, access: Access) -> Result<()> {
-        let usage = BlockUse { access, address: self.address, len: self.len as u64, run: self.run };
-        self.lock().map_or(Ok(()), |(mut lane, slot)| lane.used(slot, stream, usage))
+        self.lock().map_or(Ok(()), |(mut lane, slot)| lane.used(slot, stream, self.usage(access)))
+    }
+
+    /// A use of all the bytes that this handle covers.
+    #[inline]
+    pub(super) fn usage(&self, access: Access) -> BlockUse {
+        BlockUse { access, address: self.address, len: self.len as u64, run: self.run }
     }
 
     /// A reference that does not keep the block alive.
@@ -246,24 +245,6 @@ impl Buffer {
         if let Some((mut lane, slot)) = self.lock() {
             lane.memory_mut().mark_written(slot);
         }
-    }
-
-    /// A handle by which another process can reach these bytes, for as long as the block lives here.
-    ///
-    /// It is an [`Error::WrongBacking`] unless the block's pool is made of [`Backing::Segments`]. The
-    /// other process can reach the whole segment, and nothing orders its work with ours.
-    pub fn export(&self) -> Result<IpcHandle> {
-        let unknown =
-            || Error::BadAddress { address: self.address, problem: AddressProblem::Unknown };
-        let (lane, slot) = self.lock().ok_or_else(unknown)?;
-        let memory = lane.memory();
-        if memory.backing() != Backing::Segments {
-            return Err(Error::WrongBacking { action: "export a block", needs: Backing::Segments });
-        }
-        let segment = memory.chunks().find(|segment| segment.span.contains(&memory[slot].address));
-        let start = segment.ok_or_else(unknown)?.span.start;
-        let segment = lane.shared().device().export_segment(start)?;
-        Ok(IpcHandle { segment, offset: self.address - start })
     }
 
     fn shared(&self) -> Option<Arc<Shared>> {

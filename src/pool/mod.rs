@@ -6,6 +6,7 @@
 //! |---|---|
 //! | *block* | One allocation. |
 //! | *lane* | Some memory with its own lock, heaps and addresses. The default pool has a lane for each stream, so streams never meet on the fast path, and a freed block can be reused at once because its next user is on the same stream. That stream is the lane's *home*, and can change. A private pool is one lane. |
+//! | *dedicated* | Of a lane: it is part of the default pool, but has no home and only one block, which is growable or comes from another process. |
 //! | *inherited* | Of a block: it was allocated before its lane passed to the present home. |
 //! | *chunk* | One mapping or segment: the unit in which a lane takes memory from the device. |
 //! | *owner* | A handle, a raw address or a loan. A block is live for as long as it has one. |
@@ -78,19 +79,23 @@ mod capture;
 mod inspect;
 
 mod allocator;
+mod growable;
 mod private_pool;
 pub mod raw;
+mod sharing;
 
 pub use allocator::Allocator;
-pub use buffer::{Buffer, IpcHandle, WeakBuffer};
+pub use buffer::{Buffer, WeakBuffer};
 pub use capture::Checkpoint;
 pub(crate) use capture::{
     Baseline, Claim, Comparison, Copies, Finished, LockedPool, OutputPlace, Prospect, Recorder,
     RecorderOptions, Replayer,
 };
+pub use growable::GrowableBuffer;
 pub use inspect::{FailedRequest, Observer};
 pub(crate) use memory::BlockId;
 pub use memory::{MapEvent, Stats};
 pub use options::{Backing, Checks, OnSleep, PoolOptions};
 pub(crate) use private::{Constant, Kind, Lifetimes, Purpose};
 pub use private_pool::Pool;
+pub use sharing::IpcHandle;

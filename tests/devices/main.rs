@@ -42,6 +42,7 @@ mod cudarc_streams;
 mod exit;
 mod foreign_nodes;
 mod forks;
+mod growable;
 mod guards;
 mod history;
 mod history_model;
@@ -59,8 +60,10 @@ mod outputs;
 mod partial_edges;
 mod plan_model;
 mod plans;
+mod processes;
 mod profiles;
 mod raw_driver;
+mod registry;
 mod rig;
 mod right_results;
 mod scopes;
@@ -108,6 +111,7 @@ const ON_BOTH: &[&[Test]] = &[
     conditionals::TESTS,
     exit::TESTS,
     forks::TESTS,
+    growable::TESTS,
     guards::TESTS,
     interruptions::TESTS,
     leak_scopes::TESTS,
@@ -122,6 +126,7 @@ const ON_BOTH: &[&[Test]] = &[
     model::TESTS,
     outputs::TESTS,
     partial_edges::TESTS,
+    processes::TESTS,
     profiles::TESTS,
     plan_model::TESTS,
     plans::TESTS,
@@ -152,6 +157,11 @@ fn main() {
         && first == exit::CHILD
     {
         return exit::child(device, ending).unwrap();
+    }
+    if let [_, first, device] = &std::env::args().collect::<Vec<_>>()[..]
+        && first == processes::CHILD
+    {
+        return processes::child(device).unwrap();
     }
     if std::env::args().nth(1).is_some_and(|first| first == no_compiler::CHILD) {
         return no_compiler::child().unwrap();

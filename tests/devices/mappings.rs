@@ -1,48 +1,13 @@
 //! What other devices and libraries see of an allocator's mappings.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
 
 use graphpool::{
-    Allocator, Backing, Buffer, Checks, Device, DeviceErrorKind, Error, HostOptions, MapEvent,
-    Observer, PoolOptions,
+    Allocator, Backing, Buffer, Checks, Device, DeviceErrorKind, Error, HostOptions, PoolOptions,
 };
 
+use crate::registry::Registry;
 use crate::rig::*;
-
-/// The mappings that an observer knows of, as a library that registers memory would keep them.
-pub struct Registry {
-    ends: Arc<Mutex<BTreeMap<u64, u64>>>,
-    mistakes: Arc<Mutex<Vec<MapEvent>>>,
-    _observer: Observer,
-}
-
-impl Registry {
-    pub fn of(alloc: &Allocator) -> Self {
-        let (ends, mistakes): (Arc<Mutex<BTreeMap<_, _>>>, Arc<Mutex<Vec<_>>>) = Default::default();
-        let (device, known, wrong) = (alloc.device().clone(), ends.clone(), mistakes.clone());
-        let observer = alloc.on_map_event(move |event| {
-            let mut known = known.lock().unwrap();
-            let (span, fits) = match event {
-                MapEvent::Mapped(span) => (span, known.insert(span.start, span.end).is_none()),
-                MapEvent::Unmapping(span) => (span, known.remove(&span.start) == Some(span.end)),
-                _ => unreachable!(),
-            };
-            if !fits || device.host_control().is_some_and(|host| !host.is_mapped(span.clone())) {
-                wrong.lock().unwrap().push(event.clone());
-            }
-        });
-        Self { ends, mistakes, _observer: observer }
-    }
-
-    #[track_caller]
-    pub fn assert_agrees_with(&self, alloc: &Allocator) {
-        assert_eq!(*self.mistakes.lock().unwrap(), []);
-        let known: u64 = self.ends.lock().unwrap().iter().map(|(start, end)| end - start).sum();
-        assert_eq!(known, alloc.stats().reserved_bytes);
-    }
-}
 
 fn with_peer(body: impl FnOnce(&Rig)) {
     Rig::run(Device::host(HostOptions::default()), body);
@@ -72,10 +37,10 @@ suite! {
         assert_eq!(rig.trimmed(), 0);
         agrees();
 
-        let heard = registry.ends.clone();
-        drop(registry);
+        let (sender, heard) = std::sync::mpsc::channel();
+        drop(rig.alloc.on_map_event(move |_| sender.send(()).unwrap()));
         let _unheard = rig.buffer(KIB);
-        assert!(heard.lock().unwrap().is_empty());
+        assert!(heard.recv().is_err());
     }
 
     fn an_observer_can_look_but_cannot_deadlock(rig: &Rig) {

@@ -4,11 +4,17 @@
 //! late, so bytes that are reused or unmapped too soon show as a wrong witness or a device fault.
 //! `fuzz/targets/model.rs` runs the same model on programs of its own.
 
+use std::cell::Cell;
+use std::os::unix::net::UnixStream;
+use std::rc::Rc;
+
 use graphpool::{
-    Allocator, Buffer, CaptureOptions, Checkpoint, Error, Graph, Pool, Result, Stats, Stream,
+    Allocator, Buffer, CaptureOptions, Checkpoint, Error, Graph, GrowableBuffer, Pool, Result,
+    Stats, Stream,
 };
 use proptest::prelude::*;
 
+use crate::registry::Registry;
 use crate::rig::*;
 
 pub const STREAMS: usize = 3;
@@ -31,17 +37,49 @@ impl Pick {
 
 #[derive(Clone, Debug)]
 pub enum Step {
-    Allocate { bytes: usize, stream: usize },
-    Use { block: Pick, stream: usize },
+    Allocate {
+        bytes: usize,
+        stream: usize,
+    },
+    Use {
+        block: Pick,
+        stream: usize,
+    },
     Free(Pick),
     Synchronize(usize),
     Trim,
-    Capture { pool: usize, stream: usize, steps: Vec<Captured> },
-    Replay { graph: Pick, stream: usize },
+    Capture {
+        pool: usize,
+        stream: usize,
+        steps: Vec<Captured>,
+    },
+    Replay {
+        graph: Pick,
+        stream: usize,
+    },
     DropGraph(Pick),
-    UseOutput { output: Pick, stream: usize },
-    Checkpoint { pool: usize },
+    UseOutput {
+        output: Pick,
+        stream: usize,
+    },
+    Checkpoint {
+        pool: usize,
+    },
     Restore(Pick),
+    AllocateGrowable {
+        bytes: usize,
+        stream: usize,
+    },
+    Resize {
+        block: Pick,
+        bytes: usize,
+    },
+    /// The block goes to a receiver, and its sender drops it.
+    Send(Pick),
+    DropReceived(Pick),
+    SleepAndWake {
+        keeps_copy: bool,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -50,6 +88,7 @@ pub enum Captured {
     Use { block: Pick, stream: usize },
     Free(Pick),
     Wait { stream: usize, other: usize },
+    UseOutside { block: Pick, stream: usize },
 }
 
 fn programs() -> impl Strategy<Value = Vec<Step>> {
@@ -59,6 +98,7 @@ fn programs() -> impl Strategy<Value = Vec<Step>> {
         4 => (bytes(), stream()).prop_map(|(bytes, stream)| Captured::Allocate { bytes, stream }),
         2 => (index(), stream()).prop_map(|(block, stream)| Captured::Use { block, stream }),
         4 => index().prop_map(Captured::Free),
+        1 => (index(), stream()).prop_map(|(block, stream)| Captured::UseOutside { block, stream }),
         1 => (stream(), stream()).prop_map(|(stream, other)| Captured::Wait { stream, other }),
     ];
     let capture = (0..POOLS, stream(), prop::collection::vec(captured, 0..20));
@@ -74,8 +114,13 @@ fn programs() -> impl Strategy<Value = Vec<Step>> {
         2 => (index(), stream()).prop_map(|(output, stream)| Step::UseOutput { output, stream }),
         1 => (0..POOLS).prop_map(|pool| Step::Checkpoint { pool }),
         2 => index().prop_map(Step::Restore),
+        2 => (bytes(), stream()).prop_map(|(bytes, stream)| Step::AllocateGrowable { bytes, stream }),
+        4 => (index(), bytes()).prop_map(|(block, bytes)| Step::Resize { block, bytes }),
+        1 => index().prop_map(Step::Send),
+        1 => index().prop_map(Step::DropReceived),
+        1 => any::<bool>().prop_map(|keeps_copy| Step::SleepAndWake { keeps_copy }),
     ];
-    prop::collection::vec(step, 0..80)
+    prop::collection::vec(step, 0..100)
 }
 
 struct Tagged {
@@ -85,6 +130,8 @@ struct Tagged {
     stream: usize,
     /// A restore has left it out, so it is not live and later captures may overlay it.
     transient: bool,
+    /// Only if the block is growable. Its graphs follow its length even when it has been freed.
+    growable: Option<(GrowableBuffer, Rc<Cell<usize>>)>,
 }
 
 /// A copy of a block, made whenever its stream gets round to it.
@@ -98,6 +145,9 @@ struct Recorded {
     pool: usize,
     outputs: Vec<Tagged>,
     witnesses: Vec<Witness>,
+    /// The present length of each growable block that it reads, and the length that it was captured with.
+    needs: Vec<(Rc<Cell<usize>>, usize)>,
+    reads_outside: bool,
     /// The number of its latest replay, or 0.
     replayed: u64,
 }
@@ -115,6 +165,9 @@ pub struct Model<'a> {
     streams: [Stream; STREAMS],
     pools: [Pool; POOLS],
     live: Vec<Tagged>,
+    /// Each as its receiver has it.
+    sent: Vec<Tagged>,
+    registry: Registry,
     graphs: Vec<Recorded>,
     witnesses: Vec<Witness>,
     checkpoints: Vec<Saved>,
@@ -144,11 +197,7 @@ impl Model<'_> {
             Step::Trim => _ = self.rig.alloc.trim()?,
             Step::Capture { pool, stream, ref steps } => self.capture(pool, stream, steps)?,
             Step::Replay { graph, stream } if !self.graphs.is_empty() => {
-                let index = graph.among(&self.graphs);
-                let recorded = &mut self.graphs[index];
-                recorded.graph.replay(&self.streams[stream])?;
-                self.replays[recorded.pool] += 1;
-                recorded.replayed = self.replays[recorded.pool];
+                self.replay(graph.among(&self.graphs), stream)?
             }
             Step::DropGraph(graph) if !self.graphs.is_empty() => {
                 self.drop_graph(graph.among(&self.graphs))
@@ -160,8 +209,97 @@ impl Model<'_> {
                 self.checkpoints.push(Saved { checkpoint, pool, serials });
             }
             Step::Restore(saved) if !self.checkpoints.is_empty() => self.restore(saved)?,
+            Step::AllocateGrowable { bytes, stream } => self.allocate_growable(bytes, stream)?,
+            Step::Resize { block, bytes } => self.resize(block, bytes)?,
+            Step::Send(block) if !self.live.is_empty() => self.send(block)?,
+            Step::DropReceived(block) if !self.sent.is_empty() => self.drop_received(block)?,
+            Step::SleepAndWake { keeps_copy } => {
+                self.rig.alloc.keep_host_copies(keeps_copy);
+                self.rig.alloc.sleep()?;
+                assert!(self.rig.reserved() == 0 || !self.sent.is_empty());
+                self.rig.alloc.wake()?;
+            }
             _ => {}
         }
+        Ok(())
+    }
+
+    /// A graph is refused exactly while some block is shorter than it was in the capture.
+    fn replay(&mut self, index: usize, stream: usize) -> Result<()> {
+        let (recorded, on) = (&mut self.graphs[index], &self.streams[stream]);
+        if recorded.reads_outside {
+            self.streams.iter().try_for_each(|other| on.wait_for(other))?;
+        }
+        let replayed = recorded.graph.replay(on);
+        if recorded.needs.iter().any(|(len, needed)| len.get() < *needed) {
+            assert!(matches!(replayed, Err(Error::Shrunk { .. })), "{replayed:?}");
+            return Ok(());
+        }
+        self.replays[recorded.pool] += 1;
+        recorded.replayed = self.replays[recorded.pool];
+        replayed
+    }
+
+    fn allocate_growable(&mut self, bytes: usize, stream: usize) -> Result<()> {
+        let growable = match self.rig.alloc.allocate_growable(bytes, 8 * MIB, &self.streams[stream])
+        {
+            Err(Error::OutOfMemory(_)) => return Ok(()),
+            result => result?,
+        };
+        let block = self.tag(growable.clone(), stream)?;
+        self.live.push(Tagged { growable: Some((growable, Rc::new(bytes.into()))), ..block });
+        Ok(())
+    }
+
+    fn resize(&mut self, block: Pick, bytes: usize) -> Result<()> {
+        let mut growables: Vec<_> =
+            self.live.iter_mut().filter(|block| block.growable.is_some()).collect();
+        if growables.is_empty() {
+            return Ok(());
+        }
+        let index = block.among(&growables);
+        let Tagged { buffer, tag, stream, growable: Some((growable, len)), .. } =
+            growables.swap_remove(index)
+        else {
+            unreachable!()
+        };
+        let (before, stream) = (growable.len(), &self.streams[*stream]);
+        match growable.resize(bytes, stream) {
+            Err(Error::OutOfMemory(_)) => return Ok(()),
+            result => result?,
+        }
+        growable.view(before.min(bytes)..bytes)?.fill(stream, *tag)?;
+        *buffer = growable.clone();
+        len.set(bytes);
+        if bytes != before {
+            self.count_free(before);
+            self.count_allocation(bytes);
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, block: Pick) -> Result<()> {
+        let block = self.live.swap_remove(block.among(&self.live));
+        let ((here, there), stream) = (UnixStream::pair().unwrap(), &self.streams[block.stream]);
+        block.buffer.send(stream, &here)?;
+        self.sent.push(Tagged {
+            buffer: Buffer::receive(stream, &there)?,
+            growable: None,
+            ..block
+        });
+        Ok(())
+    }
+
+    fn drop_received(&mut self, block: Pick) -> Result<()> {
+        let block = self.sent.swap_remove(block.among(&self.sent));
+        let witness = self.witness(&block, block.stream)?;
+        self.witnesses.push(witness);
+        self.free(block);
+        // Making a stream is one of the calls that notice. Another test's child may have the socket for a moment.
+        eventually("the share ends", || {
+            self.rig.new_stream();
+            self.rig.alloc.stats().frees == self.expected.frees
+        });
         Ok(())
     }
 
@@ -210,6 +348,7 @@ impl Model<'_> {
     fn capture(&mut self, pool: usize, origin: usize, steps: &[Captured]) -> Result<()> {
         let (target, streams) = (self.pools[pool].clone(), self.streams.clone());
         let (mut blocks, mut witnesses) = (Vec::<Tagged>::new(), Vec::new());
+        let (mut needs, mut reads_outside) = (Vec::new(), false);
         let options = CaptureOptions::default().stacks(false);
         let (graph, ()) = target.capture_with(&streams[origin], options, |capture| {
             streams.iter().try_for_each(|fork| fork.wait_for(capture.stream()))?;
@@ -227,6 +366,14 @@ impl Model<'_> {
                         witnesses.push(self.witness(&block, block.stream)?);
                         self.free(block);
                     }
+                    Captured::UseOutside { block, stream } if !self.live.is_empty() => {
+                        let block = block.get(&self.live);
+                        witnesses.push(self.witness(block, stream)?);
+                        needs.extend(
+                            block.growable.iter().map(|(buffer, len)| (len.clone(), buffer.len())),
+                        );
+                        reads_outside = true;
+                    }
                     Captured::Wait { stream, other } => {
                         streams[stream].wait_for(&streams[other])?
                     }
@@ -237,7 +384,15 @@ impl Model<'_> {
             blocks.iter().for_each(|block| capture.claim(&block.buffer));
             streams.iter().try_for_each(|fork| capture.stream().wait_for(fork))
         })?;
-        self.graphs.push(Recorded { graph, pool, outputs: blocks, witnesses, replayed: 0 });
+        self.graphs.push(Recorded {
+            graph,
+            pool,
+            outputs: blocks,
+            witnesses,
+            needs,
+            reads_outside,
+            replayed: 0,
+        });
         Ok(())
     }
 
@@ -258,12 +413,16 @@ impl Model<'_> {
             others.map(|other| span(&other.buffer)).all(|other| !overlap(&other, &span(&buffer))),
             "live blocks overlap"
         );
+        self.tag(buffer, stream).map(Some)
+    }
 
-        self.count_allocation(bytes);
+    /// Counts a new block, and fills it.
+    fn tag(&mut self, buffer: Buffer, stream: usize) -> Result<Tagged> {
+        self.count_allocation(buffer.len());
         let serial = self.expected.allocations;
         let tag = (serial % 255) as u8 + 1;
         buffer.fill(&self.streams[stream], tag)?;
-        Ok(Some(Tagged { buffer, serial, tag, stream, transient: false }))
+        Ok(Tagged { buffer, serial, tag, stream, transient: false, growable: None })
     }
 
     fn free(&mut self, block: Tagged) {
@@ -353,6 +512,8 @@ impl Model<'_> {
             streams: [(); STREAMS].map(|()| rig.new_stream()),
             pools: [rig.pool.clone(), rig.alloc.private_pool()],
             live: Vec::new(),
+            sent: Vec::new(),
+            registry: Registry::of(&rig.alloc),
             graphs: Vec::new(),
             witnesses: Vec::new(),
             checkpoints: Vec::new(),
@@ -362,6 +523,7 @@ impl Model<'_> {
         for step in program {
             model.step(step).unwrap();
             rig.alloc.validate().unwrap();
+            model.registry.assert_agrees_with(&rig.alloc);
             model.check_statistics();
             model.check_live_blocks();
         }
@@ -373,7 +535,11 @@ impl Model<'_> {
             .witnesses
             .iter()
             .for_each(|witness| assert_holds(&witness.copy, &rig.stream, witness.tag));
-        model.live.iter().for_each(|block| assert_holds(&block.buffer, &rig.stream, block.tag));
+        model
+            .live
+            .iter()
+            .chain(&model.sent)
+            .for_each(|block| assert_holds(&block.buffer, &rig.stream, block.tag));
     }
 }
 

@@ -44,6 +44,25 @@ fn relu(
 }
 
 suite! {
+    fn a_growable_slice_keeps_its_values_and_zeroes_the_new_ones(rig: &Rig) {
+        for tracking in [false, true] {
+            let (stream, alloc) = set_up(rig, tracking);
+            let (mut cache, kernel) = (alloc.alloc_growable::<f32>(2, 1 << 30).unwrap(), kernel(&stream, "relu"));
+            stream.memcpy_htod(&[-1.0, 2.0], cache.slice_mut()).unwrap();
+            cache.resize(MIB).unwrap();
+            let y = stream.clone_dtoh(&relu(&stream, &alloc, &kernel, cache.slice()).unwrap()).unwrap();
+            assert_eq!((y.len(), y[1], y.iter().sum::<f32>()), (MIB, 2.0, 2.0));
+
+            let reader = if tracking { stream.fork().unwrap() } else { stream.clone() };
+            rig.stall(&graphpool::Stream::from_cudarc(&reader).unwrap());
+            let copy = reader.clone_dtod(cache.slice()).unwrap();
+            cache.resize(1).and_then(|()| cache.resize(3)).unwrap();
+            assert_eq!(reader.clone_dtoh(&copy).unwrap()[..2], [-1.0, 2.0]);
+            assert_eq!(stream.clone_dtoh(cache.slice()).unwrap(), [-1.0, 0.0, 0.0]);
+            assert!(matches!(cache.slice().view(..4), Err(Error::OutOfBounds { .. })));
+        }
+    }
+
     fn slices_and_views_are_copied_and_launched_like_cudarcs_own(rig: &Rig) {
         let (stream, alloc) = set_up(rig, true);
         let x = alloc.clone_htod(&[-1.0f32, 2.0, -3.0, 4.0]).unwrap();

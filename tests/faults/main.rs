@@ -5,9 +5,12 @@
 mod allocation;
 mod capture;
 mod dump;
+mod elastic;
 mod invariants;
 mod lost_context;
 mod model;
+#[path = "../devices/registry.rs"]
+mod registry;
 mod restore;
 mod sleep;
 #[allow(dead_code)]

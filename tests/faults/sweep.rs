@@ -9,6 +9,7 @@ use graphpool::{
 };
 
 use crate::invariants::{assert_books_balance, assert_nothing_is_left, live_blocks};
+use crate::registry::Registry;
 use crate::{KIB, MIB};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,6 +45,7 @@ pub struct Run {
     pub alloc: Allocator,
     pub main: Stream,
     pub side: Stream,
+    registry: Registry,
     fault: Fault,
     /// How many calls or hazards are yet to pass before the fault, until it has struck.
     fuse: Cell<Option<u64>>,
@@ -80,6 +82,7 @@ impl Run {
         let [main, side] = [(); 2].map(|()| device.new_stream().unwrap());
         let (down, spared, failed_steps, bystanders) = Default::default();
         Self {
+            registry: Registry::of(&alloc),
             alloc,
             main,
             side,
@@ -109,6 +112,7 @@ impl Run {
             self.assert_holds(&buffer, &self.main, tag);
         }
         assert_nothing_is_left(&self.alloc);
+        self.registry.assert_agrees_with(&self.alloc);
         struck.then_some(self.failed_steps.get())
     }
 
@@ -161,6 +165,7 @@ impl Run {
         self.down.set(self.fault == Fault::ForGood);
         self.unharmed(|| {
             assert_books_balance(&self.alloc);
+            self.registry.assert_agrees_with(&self.alloc);
             assert!(!self.main.is_capturing().unwrap() && !self.side.is_capturing().unwrap());
             after_failure();
         });

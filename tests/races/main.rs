@@ -4,6 +4,7 @@
 #![cfg(graphpool_shuttle)]
 
 mod captures;
+mod elastic;
 mod exits;
 mod explore;
 mod handles;

@@ -111,6 +111,9 @@ calls! {
     fn cuMemAddressFree(start: u64, len: usize);
     fn cuMemCreate(pages: *mut u64, len: usize, of: *const CUmemAllocationProp, flags: u64);
     fn cuMemRelease(pages: u64);
+    fn cuMemRetainAllocationHandle(pages: *mut u64, address: u64);
+    fn cuMemExportToShareableHandle(file: *mut i32, pages: u64, kind: u32, flags: u64);
+    fn cuMemImportFromShareableHandle(pages: *mut u64, file: usize, kind: u32);
     fn cuMemMap(start: u64, len: usize, offset: usize, pages: u64, flags: u64);
     fn cuMemUnmap(start: u64, len: usize);
     fn cuMemSetAccess(start: u64, len: usize, access: *const CUmemAccessDesc, count: usize);

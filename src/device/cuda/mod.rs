@@ -23,6 +23,7 @@ mod pages;
 
 use std::ffi::{CString, c_void};
 use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -142,6 +143,16 @@ impl Backend for Cuda {
         // SAFETY: `handle` outlives the call.
         unsafe { driver!(cuIpcGetMemHandle(&mut handle, address)) }?;
         Ok(bytemuck::cast(handle.reserved))
+    }
+
+    fn export_mapping(&self, span: Range<u64>) -> DeviceResult<OwnedFd> {
+        let _context = self.enter()?;
+        Pages::behind(span.start)?.export()
+    }
+
+    fn import_mapping(&self, span: Range<u64>, file: BorrowedFd<'_>) -> DeviceResult<()> {
+        let _context = self.enter()?;
+        Pages::import(file)?.map(span, &[self.device])
     }
 
     fn admit_peer(&self, peer: &dyn Backend) -> DeviceResult<()> {

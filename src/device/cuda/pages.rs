@@ -1,6 +1,7 @@
 //! Physical memory: making it, mapping it, and saying who else may reach it.
 
 use std::ops::Range;
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
 use smallvec::SmallVec;
@@ -10,8 +11,8 @@ use super::memory::{has, len};
 use crate::device::{DeviceErrorKind, DeviceResult};
 use crate::sync::atomic::{AtomicBool, Ordering};
 
-const AS_FILE: sys::CUmemAllocationHandleType =
-    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+const AS_FILE: u32 = 1;
 
 /// What a GPU offers to do with its pages. Pages can do only what was asked for as they were made, and a
 /// library that fails to export some may never let go of them. So we ask for all of it, which costs little.
@@ -48,7 +49,8 @@ impl Pages {
         }
         let mut shareable = plain;
         if shareability.as_file {
-            shareable.requestedHandleTypes = AS_FILE;
+            // SAFETY: the field is a number with this value in every toolkit, though cudarc's type for it varies.
+            unsafe { (&raw mut shareable.requestedHandleTypes).cast::<u32>().write(AS_FILE) };
         }
         shareable.allocFlags.gpuDirectRDMACapable = shareability.by_rdma.into();
         match Self::create_with(&shareable, len) {
@@ -66,6 +68,29 @@ impl Pages {
         let mut handle = 0;
         // SAFETY: all that is pointed to outlives the call.
         unsafe { driver!(cuMemCreate(&mut handle, len, properties, 0)) }.map(|()| Self(handle))
+    }
+
+    /// The pages of the mapping at `address`.
+    pub(super) fn behind(address: u64) -> DeviceResult<Self> {
+        let mut handle = 0;
+        // SAFETY: `handle` outlives the call.
+        unsafe { driver!(cuMemRetainAllocationHandle(&mut handle, address)) }.map(|()| Self(handle))
+    }
+
+    pub(super) fn export(&self) -> DeviceResult<OwnedFd> {
+        let mut file = -1;
+        // SAFETY: the handle is live and `file` outlives the call, which opens a file that is ours alone.
+        unsafe {
+            driver!(cuMemExportToShareableHandle(&mut file, self.0, AS_FILE, 0))?;
+            Ok(OwnedFd::from_raw_fd(file))
+        }
+    }
+
+    pub(super) fn import(file: BorrowedFd<'_>) -> DeviceResult<Self> {
+        let (mut handle, number) = (0, file.as_raw_fd() as usize);
+        // SAFETY: `handle` outlives the call, and the driver does not keep the file.
+        unsafe { driver!(cuMemImportFromShareableHandle(&mut handle, number, AS_FILE)) }
+            .map(|()| Self(handle))
     }
 
     /// Maps the pages at `span` for work on `devices`. That leaves `cuMemUnmap` to free them.

@@ -1,15 +1,17 @@
 //! The host device's memory: real addresses, whose pages the kernel commits on first touch.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use bytemuck::Pod;
 use rangemap::RangeSet;
 
 use super::peers::Grants;
-use super::refuse;
+use super::{files, refuse};
 use crate::device::memory::preferred_address;
-use crate::device::{DeviceErrorKind as Kind, DeviceResult, PAGE};
+use crate::device::{DeviceError, DeviceErrorKind as Kind, DeviceResult, PAGE};
 
 /// Every address in `mapped` is readable and writable, and only this value reaches it, unless it has been
 /// [granted](Grants) to a peer.
@@ -22,10 +24,23 @@ pub(super) struct Memory {
     pub used: u64,
     /// By start.
     reservations: BTreeMap<u64, Reservation>,
-    /// The end of each mapping, by its start.
-    mappings: BTreeMap<u64, u64>,
+    /// By start.
+    mappings: BTreeMap<u64, Mapping>,
     /// The union of `mappings`.
     mapped: RangeSet<u64>,
+}
+
+struct Mapping {
+    end: u64,
+    pages: Pages,
+}
+
+/// Another process can write the pages of a file at any time, just as it could on a GPU.
+enum Pages {
+    Private,
+    Exported(File),
+    /// These are the sender's, and do not count as used here.
+    Imported,
 }
 
 /// Addresses aligned to a [`PAGE`], inside a larger mapping of the process.
@@ -69,13 +84,28 @@ impl Memory {
         Ok(())
     }
 
-    pub(super) fn map(&mut self, span: Range<u64>) -> DeviceResult<()> {
+    fn check_vacant(&self, span: &Range<u64>) -> DeviceResult<()> {
         let reservation = self.reservations.range(..=span.start).next_back();
         let reserved = reservation.is_some_and(|(_, reservation)| span.end <= reservation.end);
         let aligned = span.start.is_multiple_of(PAGE) && span.end.is_multiple_of(PAGE);
-        if span.is_empty() || !reserved || !aligned || self.mapped.overlaps(&span) {
+        if span.is_empty() || !reserved || !aligned || self.mapped.overlaps(span) {
             return refuse("map", Kind::InvalidValue, "not whole, reserved and unmapped pages");
         }
+        Ok(())
+    }
+
+    fn mapping(&mut self, call: &'static str, span: &Range<u64>) -> DeviceResult<&mut Mapping> {
+        let whole = self.mappings.get_mut(&span.start).filter(|mapping| mapping.end == span.end);
+        whole.map_or_else(|| refuse(call, Kind::InvalidValue, "not one whole mapping"), Ok)
+    }
+
+    fn add_mapping(&mut self, span: Range<u64>, pages: Pages) {
+        self.mappings.insert(span.start, Mapping { end: span.end, pages });
+        self.mapped.insert(span);
+    }
+
+    pub(super) fn map(&mut self, span: Range<u64>) -> DeviceResult<()> {
+        self.check_vacant(&span)?;
         let len = span.end - span.start;
         let access = libc::PROT_READ | libc::PROT_WRITE;
         // SAFETY: the span lies inside a reservation of ours.
@@ -84,19 +114,44 @@ impl Memory {
             return refuse("map", Kind::OutOfMemory, "out of memory");
         }
         self.used += len;
-        self.mappings.insert(span.start, span.end);
-        self.mapped.insert(span);
+        self.add_mapping(span, Pages::Private);
+        Ok(())
+    }
+
+    /// Moves a mapping's pages into a file, unless they are in one already.
+    pub(super) fn export(&mut self, span: Range<u64>) -> DeviceResult<OwnedFd> {
+        let failed =
+            |error: std::io::Error| DeviceError::new("export", Kind::Other, error.to_string());
+        if let Pages::Private = self.mapping("export", &span)?.pages {
+            let file = self.with_bytes(span.start, (span.end - span.start) as usize, |bytes| {
+                let file = files::file_of(bytes)?;
+                // SAFETY: we hold the only way to the bytes, and have finished reading them.
+                unsafe { files::map_over(&span, file.as_fd()) }.map(|()| file)
+            });
+            self.mapping("export", &span)?.pages = Pages::Exported(file?.map_err(failed)?);
+        }
+        match &self.mapping("export", &span)?.pages {
+            Pages::Exported(file) => Ok(file.try_clone().map_err(failed)?.into()),
+            _ => refuse("export", Kind::InvalidValue, "the pages are another process's"),
+        }
+    }
+
+    pub(super) fn import(&mut self, span: Range<u64>, file: BorrowedFd<'_>) -> DeviceResult<()> {
+        self.check_vacant(&span)?;
+        // SAFETY: the span lies inside a reservation of ours, and is not in use.
+        unsafe { files::map_over(&span, file) }
+            .or_else(|error| refuse("import", Kind::InvalidValue, error.to_string()))?;
+        self.add_mapping(span, Pages::Imported);
         Ok(())
     }
 
     pub(super) fn unmap(&mut self, span: Range<u64>) -> DeviceResult<()> {
-        if self.mappings.get(&span.start) != Some(&span.end) {
-            return refuse("unmap", Kind::InvalidValue, "not one whole mapping");
+        if !matches!(self.mapping("unmap", &span)?.pages, Pages::Imported) {
+            self.used -= span.end - span.start;
         }
         if self.has_peers {
             Grants::lock().revoke(&span);
         }
-        self.used -= span.end - span.start;
         self.mappings.remove(&span.start);
         self.mapped.remove(span.clone());
         // SAFETY: the span is ours, and `&mut self` shows that no slice of it is alive. Should this
@@ -123,9 +178,7 @@ impl Memory {
 
     /// Lets the device numbered `peer` reach one whole mapping.
     pub(super) fn open_to(&mut self, span: Range<u64>, peer: u64) -> DeviceResult<()> {
-        if self.mappings.get(&span.start) != Some(&span.end) {
-            return refuse("open_to", Kind::InvalidValue, "not one whole mapping");
-        }
+        self.mapping("open_to", &span)?;
         self.has_peers = true;
         Grants::lock().add(peer, span);
         Ok(())

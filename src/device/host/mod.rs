@@ -2,6 +2,7 @@
 
 mod capture;
 mod control;
+mod files;
 mod memory;
 mod peers;
 mod queues;
@@ -11,6 +12,7 @@ mod work;
 
 use std::borrow::Cow;
 use std::ops::{Bound, Range, RangeBounds};
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -266,6 +268,14 @@ impl Backend for Host {
 
     fn export_segment(&self, address: u64) -> DeviceResult<[u8; 64]> {
         self.call("export_segment").map(|_| bytemuck::cast([address; 8]))
+    }
+
+    fn export_mapping(&self, span: Range<u64>) -> DeviceResult<OwnedFd> {
+        self.call("export_mapping")?.memory.export(span)
+    }
+
+    fn import_mapping(&self, span: Range<u64>, file: BorrowedFd<'_>) -> DeviceResult<()> {
+        self.call("import_mapping")?.memory.import(span, file)
     }
 
     fn admit_peer(&self, peer: &dyn Backend) -> DeviceResult<()> {

@@ -17,6 +17,7 @@
 
 #[cfg(feature = "cublas")]
 mod cublas;
+mod growable;
 mod slice;
 
 use std::sync::Arc;
@@ -26,6 +27,7 @@ use cudarc::driver::{CudaStream, DevicePtrMut, DeviceRepr};
 
 #[cfg(feature = "cublas")]
 pub use cublas::Workspace;
+pub use growable::GrowableSlice;
 pub use slice::Slice;
 
 use crate::{Allocator, Buffer, Error, Result, Stream};
@@ -74,6 +76,16 @@ impl StreamAllocator {
         buffer.fill(&self.stream, 0)?;
         drop(written);
         Ok(slice)
+    }
+
+    /// Like [`alloc_zeros`](Self::alloc_zeros), for values that can grow to `max_len` without moving.
+    #[track_caller]
+    pub fn alloc_growable<T: DeviceRepr + Pod>(
+        &self,
+        len: usize,
+        max_len: usize,
+    ) -> Result<GrowableSlice<T>> {
+        GrowableSlice::new(self, len, max_len)
     }
 
     /// Allocates a copy of `values`. In a capture the graph keeps them as a constant.

@@ -22,6 +22,8 @@ use crate::{Buffer, Claims, Error, Outputs, Result, Stream};
 pub struct Slice<T: 'static> {
     /// Present until the drop.
     parts: Option<Parts<T>>,
+    /// For a growable buffer, cudarc's slice is longer: it has the maximum length.
+    len: usize,
     stream: Stream,
 }
 
@@ -43,12 +45,19 @@ impl<T> Slice<T> {
         alloc.theirs.context().bind_to_thread().map_err(Error::other)?;
         // SAFETY: the caller vouches for the values, and `Parts` takes the address back before it frees it.
         let theirs = Some(unsafe { alloc.theirs.upgrade_device_ptr(buffer.address(), len) });
-        Ok(Self { parts: Some(Parts { theirs, buffer }), stream: alloc.stream.clone() })
+        Ok(Self { parts: Some(Parts { theirs, buffer }), len, stream: alloc.stream.clone() })
     }
 
     /// How many values it has.
     pub fn len(&self) -> usize {
-        self.theirs().len()
+        self.len
+    }
+
+    /// Takes the length that the slice's growable `buffer` has now, which is `len` values.
+    pub(super) fn follow(&mut self, buffer: &Buffer, len: usize) {
+        if let Some(parts) = self.parts.as_mut().filter(|parts| parts.buffer.shares_block(buffer)) {
+            (parts.buffer, self.len) = (buffer.clone(), len);
+        }
     }
 
     /// Whether it has none.

@@ -9,8 +9,8 @@ use super::{Baseline, Claim, LockedPool, leak_check, planning};
 use crate::device::{CaptureId, CaptureUnderWay, Patience, RawGraph, Stream, Watch};
 use crate::history::Stack;
 use crate::pool::buffer::Buffer;
-use crate::pool::engine::{PoolHandle, finish_frees, retire_graphs};
-use crate::pool::lane::{BlockRef, Match, Pin, PoolParts, Reason, Route, Target, unpin};
+use crate::pool::engine::{PoolHandle, finish_frees, retire_graphs, unpin};
+use crate::pool::lane::{BlockRef, Match, Pin, PoolParts, Reason, Route, Target};
 use crate::pool::options::Checks;
 use crate::pool::private::{
     Constant, Ended, HostData, Kind, Layout, Lease, Lifetimes, Opening, Outcome, PlannedOffsets,

@@ -46,6 +46,8 @@ pub(crate) struct Replayer {
     foreign: ForeignInputs,
     /// For each of `pins` that is guarded, the point at which its poison has been written.
     poisoned: Vec<Arc<Fence>>,
+    /// Those of `pins` that can change their length, each with the address that it must reach.
+    growables: Vec<(BlockRef, u64)>,
     /// Those of `pins` that had an owner when the capture ended.
     owned_pins: Vec<WeakBuffer>,
     /// What the device's count of lost contents was when every pin was last found to be written.
@@ -73,6 +75,7 @@ impl Replayer {
     ) -> Self {
         let mut foreign = ForeignInputs::default();
         let mut poisoned = Vec::new();
+        let mut growables = Vec::new();
         let mut owned_pins = Vec::new();
         for &(block, pin) in &pins {
             let Some(lane) = block.lane.lock() else { continue };
@@ -81,7 +84,11 @@ impl Replayer {
                 foreign.blocks.push((block, BlockUse { run: pin.run, ..BlockUse::READ }));
                 foreign.locks.push(other.order().lock().clone());
             }
-            poisoned.extend(lane.guards().poisoned(block.slot).cloned());
+            if lane.is_dedicated() {
+                growables.push((block, pin.reach(lane.memory()[block.slot].end())));
+            } else {
+                poisoned.extend(lane.guards().poisoned(block.slot).cloned());
+            }
             owned_pins.extend(WeakBuffer::of(&lane, block.slot));
         }
         foreign.locks.sort_unstable_by_key(Arc::as_ptr);
@@ -94,6 +101,7 @@ impl Replayer {
             pins: pins.into_iter().collect(),
             foreign,
             poisoned,
+            growables,
             owned_pins,
             lost_contents: AtomicU64::new(0),
             _lease: lease,
@@ -131,6 +139,7 @@ impl Replayer {
         for poisoned in &self.poisoned {
             wait_for_poison(stream, poisoned)?;
         }
+        self.use_growables(stream)?;
 
         // The pools that the graph reads from must not replay between their checks and its launch.
         let own_lock = self.pool.run_lock();
@@ -166,6 +175,19 @@ impl Replayer {
     fn refuse_asleep(&self) -> Result<()> {
         let lanes = self.pins.keys().map(|block| block.lane).chain([self.pool.lane()]);
         lanes.filter_map(LaneRef::lock).try_for_each(|lane| lane.refuse_asleep())
+    }
+
+    /// Fails if a block has shrunk from under the graph. One that has grown may have new poison to wait for.
+    #[inline]
+    fn use_growables(&self, stream: &Stream) -> Result<()> {
+        for &(block, end) in &self.growables {
+            let Some(lane) = block.lane.lock() else { continue };
+            lane.refuse_shrunk(block.slot, end)?;
+            if let Some(poisoned) = lane.guards().poisoned_apart_from(block.slot, stream) {
+                wait_for_poison(stream, poisoned)?;
+            }
+        }
+        Ok(())
     }
 
     /// Fails if the graph may read a block that nobody has written. Returns the blocks that have no

@@ -22,6 +22,12 @@ pub(crate) enum Failure {
     Other(Error),
 }
 
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
 /// Why one attempt at an allocation has ended with no block.
 pub(super) enum Stop {
     /// Another thread has ended the recording that the request was routed to.
@@ -31,7 +37,7 @@ pub(super) enum Stop {
 
 impl From<Error> for Stop {
     fn from(error: Error) -> Self {
-        Self::Failed(Failure::Other(error))
+        Self::Failed(error.into())
     }
 }
 
@@ -58,8 +64,8 @@ impl Core {
         request: Request,
         stream: &Stream,
     ) -> Result<Option<Taken>, Failure> {
-        self.device().check_stream(stream).map_err(Failure::Other)?;
-        self.refuse_unusable().map_err(Failure::Other)?;
+        self.device().check_stream(stream)?;
+        self.refuse_unusable()?;
         match request.bytes {
             0 => return Ok(None),
             1..=MAX_LEN => {}
@@ -67,7 +73,7 @@ impl Core {
         }
         loop {
             let mut stack = Addresses::new();
-            let mut routed = self.route(request, stream).map_err(Failure::Other)?;
+            let mut routed = self.route(request, stream)?;
             let _context;
             if routed.keeps_stack || self.shared.history().takes_stacks() {
                 unwind(&mut stack);

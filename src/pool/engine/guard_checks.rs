@@ -6,12 +6,12 @@
 use std::sync::Arc;
 
 use super::allocate::Stop;
-use super::{Core, disown, finish_frees, retire_graphs};
+use super::{Core, disown, finish_frees, retire_graphs, unpin};
 use crate::Result;
 use crate::device::{DeviceResult, Patience, Stage, Stream};
 use crate::pool::guards::{GuardLog, GuardedBlock};
 use crate::pool::lane::{
-    BlockRef, Destination, Lane, LaneGuard, LaneRef, PoolParts, RoutedRequest, Shared, Taken, unpin,
+    BlockRef, Destination, Lane, LaneGuard, LaneRef, PoolParts, RoutedRequest, Shared, Taken,
 };
 use crate::pool::memory::{Fences, FreeSpanUsers, Mapper, Slot, Streams};
 use crate::sync::Moment;
@@ -39,7 +39,7 @@ pub(super) fn allocate_guarded(core: &Core, routed: &RoutedRequest<'_>) -> Resul
     Ok((block, address))
 }
 
-fn arm(shared: &Shared, block: BlockRef, routed: &RoutedRequest<'_>) -> Result<()> {
+pub(super) fn arm(shared: &Shared, block: BlockRef, routed: &RoutedRequest<'_>) -> Result<()> {
     // A sleep may have begun since the block was made, and would unmap it under the kernel.
     let _no_new_sleep = shared.sleep_barrier().enter();
     let Some(mut lane) = block.lane.lock() else { return Ok(()) };

@@ -16,6 +16,7 @@ const RECENT: usize = 8;
 pub(super) enum Tenant {
     /// The lane of persistent blocks has no stream.
     Stream(Option<StreamKey>),
+    /// A private pool, or the block of a dedicated lane. Neither lends its memory to streams.
     Pool,
 }
 
@@ -63,7 +64,7 @@ impl LaneList {
         oldest_first(lanes.copied().collect())
     }
 
-    /// Those of the default pool.
+    /// Those of the default pool, less the dedicated ones.
     pub(super) fn of_streams(&self) -> Vec<LaneRef> {
         self.streams.by_number.values().copied().collect()
     }

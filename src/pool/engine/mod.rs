@@ -6,8 +6,10 @@
 
 mod allocate;
 mod grow;
+pub(crate) mod growable;
 mod guard_checks;
 mod handles;
+mod import;
 mod lanes;
 mod persistent;
 mod reclaim;
@@ -15,15 +17,16 @@ mod registry;
 mod sleep;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use allocate::Failure;
 pub(crate) use guard_checks::verify;
 pub(crate) use handles::{AllocatorHandle, PoolHandle};
+pub(crate) use import::import;
 use lanes::{FewLanes, LaneList, Tenant};
 pub(crate) use persistent::with_persistent;
 pub(crate) use reclaim::{Goal, finish_frees, retire_graphs};
-pub(crate) use registry::{disown, trim_orphans};
+pub(crate) use registry::{disown, trim_orphans, unpin};
 
 use super::lane::{Lane, LaneGuard, LaneRef, Shared};
 use super::memory::{
@@ -32,7 +35,7 @@ use super::memory::{
 use super::options::{Backing, Checks};
 use super::private::PrivatePool;
 use crate::Result;
-use crate::device::{BoundStream, Device, Stream};
+use crate::device::{Arrival, BoundStream, Device, Stream};
 use crate::environment::{self, BadVariable};
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Mutex, MutexGuard, RwLock, rank};
@@ -73,6 +76,8 @@ pub(crate) struct Core {
     keeps_host_copies: AtomicBool,
     /// See [`raw::expect_unrecorded_uses`](crate::raw::expect_unrecorded_uses).
     expects_unrecorded_uses: AtomicBool,
+    /// If the core stands for [another process's pages](mod@import), their sender waits until this is dropped.
+    arrival: OnceLock<Arrival>,
 }
 
 impl Core {
@@ -91,6 +96,7 @@ impl Core {
             is_default_asleep: AtomicBool::new(false),
             keeps_host_copies: AtomicBool::new(false),
             expects_unrecorded_uses: AtomicBool::new(false),
+            arrival: OnceLock::new(),
         }
     }
 
@@ -236,6 +242,14 @@ impl Core {
         lane
     }
 
+    /// A lane for one block, which the caller must make before it lets go of the growth lock.
+    fn open_dedicated_lane(&self, _: &GrowthGuard<'_>, is_imported: bool) -> LaneRef {
+        let memory = self.new_memory(Backing::Virtual, self.default_counters.clone());
+        let lane = Lane::open_dedicated(&self.shared, memory, is_imported);
+        self.add_lane(lane, Tenant::Pool);
+        lane
+    }
+
     fn open_private_lane(
         &self,
         pool: PrivatePool,
@@ -265,7 +279,7 @@ impl Core {
     fn close_lane_if(&self, lane: LaneRef, may_close: impl FnOnce(&Lane) -> bool) {
         let mut tenant = Tenant::Pool;
         let is_closed = Lane::close_if(lane, |lane| {
-            if !lane.is_private() {
+            if !lane.is_private() && !lane.is_dedicated() {
                 tenant = Tenant::Stream(lane.home().map(BoundStream::key));
             }
             may_close(lane)

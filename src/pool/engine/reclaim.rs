@@ -1,8 +1,8 @@
 //! Giving memory back: finishing frees, retiring graphs and releasing idle chunks.
 
-use super::{Core, GrowthGuard, guard_checks};
+use super::{Core, GrowthGuard, guard_checks, unpin};
 use crate::device::{DeviceResult, Patience};
-use crate::pool::lane::{Lane, LaneRef, PoolParts, directory, unpin};
+use crate::pool::lane::{Lane, LaneRef, PoolParts, directory};
 use crate::pool::memory::{Chunk, Streams, Waitlist};
 use crate::pool::options::Backing;
 use crate::pool::private::{GraphMemory, PrivatePool};

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 
 use super::{Core, retire_graphs};
 use crate::device::{Device, Patience};
-use crate::pool::lane::{self, LaneGuard, LaneRef};
+use crate::pool::lane::{self, BlockRef, LaneGuard, LaneRef};
 use crate::pool::memory::{Mapper, Slot};
 use crate::sync::{Mutex, rank};
 
@@ -48,6 +48,22 @@ pub(crate) fn disown(lane: LaneGuard, slot: Slot) {
     }
 }
 
+/// Takes one pin from `block`. If that was all that held a dropped allocator's memory, the next sweep releases
+/// that, because the caller may have a growth lock.
+pub(crate) fn unpin(block: BlockRef) {
+    struct TrimOnDrop(Device);
+
+    impl Drop for TrimOnDrop {
+        fn drop(&mut self) {
+            trim_orphans(&self.0);
+        }
+    }
+
+    if let Some(device) = lane::unpin(block) {
+        device.drop_later(Box::new(TrimOnDrop(device.clone())));
+    }
+}
+
 #[cold]
 fn trim_and_sweep(device: &Device) {
     trim_orphans(device);
@@ -71,7 +87,11 @@ pub(crate) fn trim_orphans(device: &Device) {
     }
     let orphans: Vec<_> =
         ORPHANS.lock().iter().filter(|core| core.device() == device).cloned().collect();
-    for core in orphans {
+    // An import has nothing to release until its one block has gone.
+    for core in orphans
+        .into_iter()
+        .filter(|core| core.arrival.get().is_none() || core.stats().live_blocks == 0)
+    {
         // After a failure the core stays on the list, for the next trim.
         _ = core.trim();
         if core.lane_count() == 0 {

@@ -227,10 +227,10 @@ fn locked(lanes: &[LaneRef]) -> impl Iterator<Item = LaneGuard> {
     lanes.iter().filter_map(|lane| lane.lock())
 }
 
-/// The spans of the lane's chunks that are mapped, or of those that are not.
+/// The spans of the lane's sleeping chunks that are mapped, or of those that are not.
 fn chunks(lane: LaneRef, is_mapped: bool) -> Vec<Range<u64>> {
     let Some(lane) = lane.lock() else { return Vec::new() };
-    let chosen = lane.memory().chunks().filter(|chunk| chunk.is_mapped() == is_mapped);
+    let chosen = lane.memory().chunks_that_sleep().filter(|chunk| chunk.is_mapped() == is_mapped);
     chosen.map(|chunk| chunk.span.clone()).collect()
 }
 

@@ -1,10 +1,11 @@
 //! Queueing the guard kernel, and collecting what it has found. An allocator has one log.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::tags::{self, Tags};
 use crate::device::{Device, DeviceErrorKind, DeviceResult, FaultLog, Stage, Stream};
-use crate::pool::memory::{BlockCopy, Memory, Slot};
+use crate::pool::memory::{BlockCopy, Memory, Request, Slot};
 use crate::sync::atomic::{AtomicBool, Ordering};
 use crate::sync::{Mutex, rank};
 use crate::{Error, Result};
@@ -22,13 +23,33 @@ pub(crate) struct GuardLog {
 /// As much of a block as a check needs, so that the check can be queued with its lane unlocked.
 pub(crate) struct GuardedBlock {
     block: BlockCopy,
+    /// The bytes to poison or search, which the guard follows at once.
+    bytes: Range<u64>,
     /// The end of the guard bytes.
     end: u64,
 }
 
 impl GuardedBlock {
     pub(crate) fn of(memory: &Memory, slot: Slot) -> Self {
-        Self { block: memory.copy_of(slot), end: memory[slot].span().end }
+        let block = &memory[slot];
+        Self {
+            block: memory.copy_of(slot),
+            bytes: block.address..block.end(),
+            end: block.span().end,
+        }
+    }
+
+    /// Only the block's guard.
+    pub(crate) fn guard_of(memory: &Memory, slot: Slot) -> Self {
+        Self { bytes: memory[slot].end()..memory[slot].end(), ..Self::of(memory, slot) }
+    }
+
+    /// The whole words that the block would gain by taking the size of `request`, and the guard after them.
+    pub(crate) fn gain_of(memory: &Memory, slot: Slot, request: Request) -> Self {
+        let block = &memory[slot];
+        let new_end = block.address + request.bytes;
+        let bytes = block.end().next_multiple_of(size_of::<u64>() as u64).min(new_end)..new_end;
+        Self { block: memory.copy_of(slot), bytes, end: block.address + request.len() }
     }
 }
 
@@ -93,7 +114,7 @@ impl GuardLog {
         block: GuardedBlock,
         stage: Stage,
     ) -> DeviceResult<()> {
-        self.queue(stream, stage, block.block.address, block.block.bytes, block.end, 0)
+        self.queue(stream, stage, block.bytes, block.end, 0)
     }
 
     /// Queues a check of a block, as part of `graph` if there is one. Returns the tag that the check
@@ -101,13 +122,12 @@ impl GuardLog {
     pub(crate) fn check(
         &self,
         stream: &Stream,
-        GuardedBlock { block, end }: GuardedBlock,
+        GuardedBlock { block, bytes, end }: GuardedBlock,
         stage: Stage,
         graph: Option<&Arc<str>>,
     ) -> DeviceResult<u32> {
-        let BlockCopy { address, bytes, .. } = block;
         let tag = self.tags.lock().add(block, graph.cloned());
-        let queued = self.queue(stream, stage, address, bytes, end, tag);
+        let queued = self.queue(stream, stage, bytes, end, tag);
         queued.map(|()| tag).inspect_err(|_| self.expire([tag]))
     }
 
@@ -115,13 +135,12 @@ impl GuardLog {
         &self,
         stream: &Stream,
         stage: Stage,
-        address: u64,
-        bytes: u64,
+        bytes: Range<u64>,
         end: u64,
         tag: u32,
     ) -> DeviceResult<()> {
         let Some(faults) = self.faults() else { return Ok(()) };
-        faults.check(stream, stage, address..address + bytes, end, tag)
+        faults.check(stream, stage, bytes, end, tag)
     }
 
     /// Notes that no more checks with these tags will be queued.

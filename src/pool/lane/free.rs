@@ -15,21 +15,30 @@ pub(super) fn free_slowly(mut lane: LaneGuard, slot: Slot, stack: &[usize]) -> O
     } else {
         lane.after_pins(slot);
     }
-    let was_last = lane.flags.has(Flags::ORPHANED) && lane.memory.counters().live().blocks == 0;
-    was_last.then(|| lane.shared.device().clone())
+    lane.device_to_trim()
 }
 
-/// Takes one pin from `block`.
-pub(crate) fn unpin(block: BlockRef) {
-    if let Some(mut lane) = block.lane.lock() {
-        lane.memory.remove_pin(block.slot);
-        if !lane.memory[block.slot].is_reachable() {
-            lane.after_pins(block.slot);
-        }
+/// Takes one pin from `block`. The result is as for [`disown`](super::disown).
+#[must_use]
+pub(crate) fn unpin(block: BlockRef) -> Option<Device> {
+    let mut lane = block.lane.lock()?;
+    lane.memory.remove_pin(block.slot);
+    if lane.memory[block.slot].is_reachable() {
+        return None;
     }
+    lane.after_pins(block.slot);
+    lane.device_to_trim()
 }
 
 impl Lane {
+    /// The lane's device, if its allocator has been dropped and it has no live block left.
+    #[inline]
+    fn device_to_trim(&self) -> Option<Device> {
+        let is_finished =
+            self.flags.has(Flags::ORPHANED) && self.memory.counters().live().blocks == 0;
+        is_finished.then(|| self.shared.device().clone())
+    }
+
     /// The next step for a block that has neither owners nor pins.
     #[inline]
     fn after_pins(&mut self, slot: Slot) {

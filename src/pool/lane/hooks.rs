@@ -77,6 +77,12 @@ impl BlockUse {
     /// A use that may read whatever the block holds now.
     pub(crate) const READ: Self =
         Self { access: Access::Read, address: 0, len: u64::MAX, run: None };
+
+    /// The address after the bytes that are used, if the caller has said which they are.
+    #[inline]
+    pub(crate) fn end(&self) -> Option<u64> {
+        (self.len != u64::MAX).then(|| self.address + self.len)
+    }
 }
 
 impl Lane {
@@ -120,7 +126,9 @@ impl Lane {
             // Once the capture is over, the stream may use the block for real without telling us.
             self.memory.note_user(slot, routed.stream);
         } else if !self.is_home(routed.stream) {
-            self.shared.note_mixed_lane();
+            if self.home().is_some() {
+                self.shared.note_mixed_lane();
+            }
             self.note_use(slot, routed.stream);
         }
         (self.block_ref(slot), self.memory[slot].address)
@@ -131,6 +139,9 @@ impl Lane {
     pub(crate) fn used(&mut self, slot: Slot, stream: &Stream, usage: BlockUse) -> Result<()> {
         let is_peer = self.is_peer_stream(stream)?;
         self.refuse_asleep()?;
+        if let Some(end) = usage.end() {
+            self.refuse_shrunk(slot, end)?;
+        }
         if let Err(missing) = self.refuse_missing(self.memory.id(slot), None) {
             match usage.access {
                 // A capture runs nothing, so it is each replay that has to be checked.
@@ -170,6 +181,32 @@ impl Lane {
             }
             _ => Err(missing.error()),
         }
+    }
+
+    /// The block at `slot` is about to shrink to `bytes`, so new work must keep off the rest. Fails if some holder of
+    /// those bytes cannot be kept off.
+    pub(crate) fn begin_shrink(&mut self, slot: Slot, bytes: u64) -> Result<()> {
+        let (old_end, new_end) = (self.memory[slot].end(), self.memory[slot].address + bytes);
+        if self.memory.lent_spans().any(|span| span.end > new_end) {
+            return Err(Error::CannotShrink { reason: "its address is lent" });
+        }
+        if self.memory.shared_spans().any(|span| span.end > new_end) {
+            return Err(Error::CannotShrink { reason: "another process has those bytes" });
+        }
+        self.set_new_end(Some(new_end));
+        self.pin_for_audits(slot);
+        for route in self.shared.routes().all().iter() {
+            route.update_pin(self.block_ref(slot), |pin| pin.note_former_end(old_end));
+        }
+        Ok(())
+    }
+
+    /// The block at `slot` is to take the size of `request`. Any bytes that it gains are backed.
+    pub(crate) fn resize(&mut self, slot: Slot, request: Request, stack: &[usize]) {
+        self.history.free_requested(&self.memory, slot, stack);
+        self.history.free_completed(&self.memory, slot);
+        self.memory.resize(slot, request);
+        self.history.allocated(&mut self.memory, slot, &[]);
     }
 
     /// The block at `slot` has lost its last owner. This gives it the pins and users that it must wait

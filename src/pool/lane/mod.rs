@@ -61,6 +61,13 @@ enum Role {
     Stream {
         home: Option<BoundStream>,
     },
+    /// A part of the default pool for one block, which waits for all its streams as its users.
+    Dedicated {
+        /// While a shrink waits for earlier work, the address beyond which new work is refused.
+        new_end: Option<u64>,
+        /// The pages are another process's.
+        is_imported: bool,
+    },
     Private(Box<PrivatePool>),
 }
 
@@ -133,6 +140,15 @@ impl Lane {
     /// Like [`open_default`](Self::open_default), for a private pool.
     pub(crate) fn open_private(shared: &Arc<Shared>, memory: Memory, pool: PrivatePool) -> LaneRef {
         Self::open(shared, memory, Role::Private(Box::new(pool)))
+    }
+
+    /// Like [`open_default`](Self::open_default), for a dedicated lane.
+    pub(crate) fn open_dedicated(
+        shared: &Arc<Shared>,
+        memory: Memory,
+        is_imported: bool,
+    ) -> LaneRef {
+        Self::open(shared, memory, Role::Dedicated { new_end: None, is_imported })
     }
 
     /// An empty `pool` that a forked child sees in place of the lane `this`.
@@ -242,7 +258,7 @@ impl Lane {
     pub(crate) fn home(&self) -> Option<&BoundStream> {
         match &self.role {
             Role::Stream { home } => home.as_ref(),
-            Role::Private(_) => None,
+            Role::Dedicated { .. } | Role::Private(_) => None,
         }
     }
 
@@ -270,7 +286,7 @@ impl Lane {
     #[inline]
     pub(crate) fn private(&self) -> Option<&PrivatePool> {
         match &self.role {
-            Role::Stream { .. } => None,
+            Role::Stream { .. } | Role::Dedicated { .. } => None,
             Role::Private(pool) => Some(pool),
         }
     }
@@ -278,7 +294,7 @@ impl Lane {
     #[inline]
     pub(crate) fn as_pool(&mut self) -> Option<PoolParts<'_>> {
         match &mut self.role {
-            Role::Stream { .. } => None,
+            Role::Stream { .. } | Role::Dedicated { .. } => None,
             Role::Private(pool) => Some(PoolParts {
                 memory: &mut self.memory,
                 pool,
@@ -301,6 +317,13 @@ impl Lane {
     pub(crate) fn last_users(&self) -> Streams {
         match &self.role {
             Role::Stream { home } => home.iter().chain(self.tenancies.streams()).cloned().collect(),
+            Role::Dedicated { .. } => {
+                let users = self.memory.occupying().flat_map(|(_, block)| &block.users);
+                users
+                    .chain(self.memory.waiting().iter().flat_map(|(_, users)| users))
+                    .cloned()
+                    .collect()
+            }
             Role::Private(pool) => pool.order().users().cloned().collect(),
         }
     }
@@ -310,6 +333,7 @@ impl Lane {
             Role::Stream { home } => {
                 FreeSpanUsers::new(home.iter().cloned().collect(), self.last_free)
             }
+            Role::Dedicated { .. } => FreeSpanUsers::new(self.last_users(), Moment::LATEST),
             Role::Private(pool) => FreeSpanUsers::new(
                 self.last_users(),
                 self.last_free.max(pool.order().last_run_queued()),
@@ -326,6 +350,7 @@ impl Lane {
     pub(crate) fn is_abandoned(&self) -> bool {
         match &self.role {
             Role::Stream { home } => home.as_ref().is_some_and(BoundStream::is_abandoned),
+            Role::Dedicated { .. } => self.memory.counters().live().blocks == 0,
             Role::Private(pool) => pool.is_closed(),
         }
     }
@@ -337,6 +362,41 @@ impl Lane {
         let number = self.this.number();
         let pool = self.private().map_or((0, 0), |pool| pool.id().unwrap_or((number, number)));
         Source { tape: number, stream, pool }
+    }
+}
+
+/// Dedicated lanes.
+impl Lane {
+    #[inline]
+    pub(crate) fn is_dedicated(&self) -> bool {
+        matches!(self.role, Role::Dedicated { .. })
+    }
+
+    pub(crate) fn is_imported(&self) -> bool {
+        matches!(self.role, Role::Dedicated { is_imported: true, .. })
+    }
+
+    /// Fails if the block at `slot` has shrunk, or is shrinking, so that it no longer reaches the address `end`.
+    #[inline]
+    pub(crate) fn refuse_shrunk(&self, slot: Slot, end: u64) -> Result<()> {
+        let Role::Dedicated { new_end, .. } = self.role else { return Ok(()) };
+        let block = &self.memory[slot];
+        let len = new_end.unwrap_or(block.end()) - block.address;
+        if end > block.address + len {
+            return Err(Error::Shrunk { needed: end - block.address, len, site: block.site });
+        }
+        Ok(())
+    }
+
+    fn set_new_end(&mut self, end: Option<u64>) {
+        if let Role::Dedicated { new_end, .. } = &mut self.role {
+            *new_end = end;
+        }
+    }
+
+    /// Ends the refusals of [`begin_shrink`](Self::begin_shrink), whether or not the block has been resized.
+    pub(crate) fn end_shrink(&mut self) {
+        self.set_new_end(None);
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ahash::AHashMap;
 use rangemap::RangeSet;
 
-use super::{BlockId, Memory, Slot};
+use super::{BlockId, Chunk, Memory, Slot};
 use crate::Error;
 use crate::device::HostCopy;
 use crate::pool::options::OnSleep;
@@ -18,6 +18,8 @@ pub(super) struct SleepState {
     asleep: Option<Asleep>,
     /// Unless the lane is [`Asleep::Saved`], this is only pages that are kept for the next sleep.
     copy: HostCopy,
+    /// The bytes that were shared with other processes as the sleep began. Their chunks stay mapped.
+    shared: RangeSet<u64>,
     /// A mark outlives its block, because a graph may still read the bytes of an output that has gone.
     /// So an entry may be left from an earlier block in the same slot.
     marks: AHashMap<Slot, Mark>,
@@ -80,8 +82,15 @@ impl Memory {
         matches!(self.sleep.asleep, Some(Asleep::Saved))
     }
 
+    /// The lane must be awake.
     pub(crate) fn begin_sleep(&mut self) {
-        self.sleep.asleep.get_or_insert(Asleep::Falling);
+        self.sleep.asleep = Some(Asleep::Falling);
+        self.sleep.shared = self.shared_spans().collect();
+    }
+
+    /// The chunks whose pages a sleep gives back.
+    pub(crate) fn chunks_that_sleep(&self) -> impl Iterator<Item = &Chunk> {
+        self.chunks().filter(|chunk| !self.sleep.shared.overlaps(&chunk.span))
     }
 
     pub(crate) fn end_sleep(&mut self) {

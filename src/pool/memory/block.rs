@@ -112,7 +112,8 @@ pub(crate) struct Request {
     pub guarded: bool,
     /// The contents are written before the block's graph begins, so the graph must not poison them.
     pub filled: bool,
-    /// The block goes among the large ones whatever its size, because plans put all blocks there.
+    /// The block goes among the large ones whatever its size, because plans and dedicated lanes put all
+    /// blocks there.
     pub planned: bool,
 }
 
@@ -157,6 +158,12 @@ impl Block {
     #[inline]
     pub(crate) fn span(&self) -> Range<u64> {
         self.address..self.address + self.len()
+    }
+
+    /// The address after the last byte that was asked for.
+    #[inline]
+    pub(crate) fn end(&self) -> u64 {
+        self.address + self.requested
     }
 
     /// The request that would make a block like this one.

@@ -2,7 +2,7 @@
 //!
 //! [`Memory`] knows nothing of captures, guards or locks. This file takes a block through its
 //! [states](BlockState), and keeps the heaps and the counters in step with that. The others add the
-//! [pages] under the heaps, [transient] blocks, [raw addresses](addresses), [stacks] and
+//! [pages] under the heaps, [transient] and [resized](resize) blocks, [raw addresses](addresses), [stacks] and
 //! [sleep](asleep).
 
 mod addresses;
@@ -12,6 +12,7 @@ mod block;
 mod counters;
 mod pages;
 mod pending;
+mod resize;
 mod slot;
 mod stacks;
 mod stats;
@@ -21,6 +22,7 @@ mod validate;
 use std::ops::{Index, Range};
 
 use addresses::Addresses;
+pub(crate) use addresses::ShareKey;
 use arena::Arena;
 pub use arena::MapEvent;
 pub(crate) use arena::{Chunk, Grown, Growth, MapCallback, Mapper, Pace, Search};

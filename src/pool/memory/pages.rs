@@ -35,6 +35,16 @@ impl Memory {
         self.arenas.iter().flat_map(|arena| arena.chunks.iter())
     }
 
+    /// The chunks that overlap `span`, from the highest down. It must lie in one arena.
+    pub(crate) fn chunks_under(&self, span: Range<u64>) -> impl Iterator<Item = &Chunk> {
+        self.arenas.iter().flat_map(move |arena| arena.chunks.touching(span.clone()))
+    }
+
+    /// Adds a chunk that the caller has mapped in a gap of the large arena.
+    pub(crate) fn adopt_chunk(&mut self, span: Range<u64>) {
+        self.arenas[LARGE].adopt_chunk(span, &self.counters);
+    }
+
     pub(crate) fn backed_bytes(&self, arena: usize) -> u64 {
         self.arenas[arena].chunks.bytes()
     }

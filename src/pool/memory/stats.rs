@@ -28,9 +28,9 @@ pub struct Stats {
     pub peak_reserved_bytes: u64,
     /// How many blocks are live.
     pub live_blocks: u64,
-    /// How many blocks have been allocated or restored. A request for zero bytes takes none.
+    /// How many blocks have been allocated, restored or resized. A request for zero bytes takes none.
     pub allocations: u64,
-    /// How many blocks have lost their last owner, or become transient.
+    /// How many blocks have lost their last owner, become transient or been resized.
     pub frees: u64,
     /// How often all idle memory was released to retry a request.
     pub retries: u64,

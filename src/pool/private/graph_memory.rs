@@ -14,6 +14,8 @@ pub(crate) struct GraphMemory {
     /// The number of the graph's recording.
     pub number: u64,
     pub writer: Arc<Writer>,
+    /// The user launches the graph, so we cannot refuse a replay.
+    pub is_attached: bool,
     /// The bytes of its own pool that the graph may touch. They can be free, but must stay mapped.
     pub footprint: RangeSet<u64>,
     /// The earlier outputs that the graph may read, whose blocks may have gone.

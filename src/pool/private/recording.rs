@@ -172,6 +172,7 @@ impl Recording {
         let graph = GraphMemory {
             number: self.graph,
             writer: self.writer,
+            is_attached: self.kind == Kind::Attached,
             footprint: self.bytes.footprint,
             reads,
             pins,

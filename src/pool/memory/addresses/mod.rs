@@ -1,4 +1,5 @@
-//! Blocks that are owned by a bare address: raw blocks, and loans of a `Buffer`'s bytes.
+//! Blocks that are owned by a bare address: raw blocks, and loans of a `Buffer`'s bytes. Also the bytes that
+//! other processes have been given.
 //!
 //! An address does not say whose it is. Transient outputs overlay each other, so several loans and a
 //! raw block can have the same one. A free therefore ends a loan before it ends a raw block, which is
@@ -9,6 +10,7 @@ mod table;
 use std::ops::Range;
 
 use ahash::AHashMap;
+use slab::Slab;
 use smallvec::SmallVec;
 use table::AddressTable;
 
@@ -21,7 +23,11 @@ pub(crate) type Disowned = SmallVec<[Slot; 1]>;
 pub(super) struct Addresses {
     raw: AddressTable,
     loans: AHashMap<u64, Loan>,
+    shares: Slab<Range<u64>>,
 }
+
+/// Names one of a lane's shares with another process.
+pub(crate) struct ShareKey(usize);
 
 /// All that has been lent at one address.
 #[derive(Default)]
@@ -106,6 +112,21 @@ impl Memory {
         let blocks = loan.blocks.iter().map(|&(slot, _)| slot).collect();
         self.addresses.loans.remove(&address);
         blocks
+    }
+}
+
+/// Shares. Whoever makes one must also own its block.
+impl Memory {
+    pub(crate) fn begin_share(&mut self, span: Range<u64>) -> ShareKey {
+        ShareKey(self.addresses.shares.insert(span))
+    }
+
+    pub(crate) fn end_share(&mut self, ShareKey(key): ShareKey) {
+        self.addresses.shares.try_remove(key);
+    }
+
+    pub(crate) fn shared_spans(&self) -> impl Iterator<Item = Range<u64>> {
+        self.addresses.shares.iter().map(|(_, span)| span.clone())
     }
 }
 

@@ -46,6 +46,12 @@ impl Pace {
         Self { region, chunk: (ceiling / 1024 / PAGE * PAGE).clamp(PAGE, MAX_CHUNK) }
     }
 
+    /// The length of a growable block's next chunk, after `backed` bytes of others. A shrink cannot release part
+    /// of a chunk, so each is small beside what comes before it.
+    pub(crate) fn chunk_after(self, backed: u64) -> u64 {
+        (backed / 16 / PAGE * PAGE).clamp(PAGE, self.chunk)
+    }
+
     /// The pace for one huge block of `bytes`, which has eight coarse chunks to itself. The page that it may
     /// share with the next block is left over for a fine one.
     pub(crate) fn coarse(self, bytes: u64) -> Self {
@@ -211,6 +217,14 @@ impl Arena {
             self.chunks.mapped(chunk, counters);
         }
         result
+    }
+
+    /// Adds a chunk that the caller has mapped in a gap.
+    pub(super) fn adopt_chunk(&mut self, span: Range<u64>, counters: &LaneCounters) {
+        if let Some(gap) = self.gaps.last_from(span.start) {
+            self.fill_gap(gap, span.clone());
+            self.chunks.mapped(span, counters);
+        }
     }
 
     /// Turns `part` of a gap into a free span.
