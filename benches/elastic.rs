@@ -69,7 +69,7 @@ fn sleep_and_wake(alloc: &Allocator, stream: &Stream) -> Result<bool> {
             .and_then(|()| graph.replay(stream))
             .and_then(|()| samples.read::<u8>(stream))
     };
-    let expected = replay()?;
+    let expected = graph.replay(stream).and_then(|()| replay())?;
     let round = || -> Result<[f64; 2]> {
         let (asleep, slept) = milliseconds(|| alloc.sleep());
         let (awake, woken) = milliseconds(|| alloc.wake());
