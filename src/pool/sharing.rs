@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 use super::buffer::Buffer;
 use super::engine::import;
 use super::lane::{Access, Lane};
-use super::memory::{Request, ShareKey};
+use super::memory::{Mapper, Request, ShareKey};
 use super::options::Backing;
 use crate::device::Stream;
 use crate::{AddressProblem, Error, Result};
@@ -75,11 +75,12 @@ impl Buffer {
     /// this waits for one.
     ///
     /// The result counts towards no allocator's statistics or limit, and outlives its sender. Dropping its last
-    /// clone waits for the streams that have used it, and then gives it back. If a graph has pinned it, that is left
-    /// to a trim after the graph has gone, or to the work that lets go of the graph's memory.
+    /// clone waits for the streams that have used it, and then gives it back. If a graph or an open capture
+    /// keeps it, that is left to a later growth or [`trim`](crate::Allocator::trim).
     #[track_caller]
     pub fn receive(stream: &Stream, socket: &UnixStream) -> Result<Buffer> {
         stream.refuse_capture("receive a buffer")?;
+        Mapper::refuse_observer()?;
         let arrival = stream.device().receive_mappings(socket)?;
         let len = (arrival.part.end - arrival.part.start) as usize;
         let taken = if len > 0 { import(arrival, Request::new(len), stream)? } else { None };

@@ -116,15 +116,44 @@ suite! {
 
     fn a_bare_address_counts_as_a_use_of_the_whole_length(rig: &Rig) {
         let mut cache = growable(rig, 6 * MIB, 1);
-        let (graph, _copy) = rig.pool.capture(&rig.stream, |_| {
-            let copy = rig.copy_on(&rig.stream, &cache.view(0..KIB)?);
-            rig.copy_bytes(copy.address(), cache.address() + 2 * KIB as u64, KIB);
-            Ok(copy)
+        // Below the views, just after each, between them and beyond them.
+        for offset in [0, 2 * KIB, 3 * KIB, 5 * KIB, 6 * KIB] {
+            let (graph, _copy) = rig.pool.capture(&rig.stream, |_| {
+                cache.view(KIB..2 * KIB)?.fill(&rig.stream, 1)?;
+                let copy = rig.copy_on(&rig.stream, &cache.view(4 * KIB..5 * KIB)?);
+                rig.copy_bytes(copy.address(), cache.address() + offset as u64, KIB);
+                Ok(copy)
+            }).unwrap();
+            cache.resize(6 * MIB - 1, &rig.stream).unwrap();
+            assert_shrunk(graph.replay(&rig.stream), [6 * MIB, 6 * MIB - 1]);
+            cache.resize(6 * MIB, &rig.stream).and_then(|()| graph.replay(&rig.stream)).unwrap();
+        }
+    }
+
+    fn a_shrink_waits_out_an_attached_capture_that_grows_another_buffer(rig: &Rig) {
+        rig.alloc.set_checks(Checks::Full);
+        let (mut shrinking, mut growing, other) = (growable(rig, 4 * MIB, 1), growable(rig, KIB, 2), rig.new_stream());
+        let tail = shrinking.view(MIB..2 * MIB).unwrap();
+        rig.stream.begin_capture(CaptureMode::ThreadLocal).unwrap();
+        let attachment = rig.pool.attach(&rig.stream).unwrap();
+        assert_cannot_shrink(shrinking.resize(MIB, &other));
+        std::thread::scope(|scope| {
+            let shrinker = scope.spawn(|| shrinking.resize(MIB, &other));
+            eventually("the shrink begins", || tail.address_on(&other).is_err());
+            growing.resize(4 * MIB, &rig.stream).and_then(|()| attachment.finish(&())).unwrap();
+            rig.stream.end_capture().unwrap();
+            shrinker.join().unwrap().unwrap();
+        });
+    }
+
+    fn a_new_buffer_finds_what_a_dropped_graph_has_kept(rig: &Rig) {
+        rig.alloc.set_limit(Some(64 * MIB as u64));
+        let kept = rig.buffer(40 * MIB);
+        rig.pool.capture(&rig.stream, |capture| {
+            capture.keep(kept);
+            rig.scratch(KIB)
         }).unwrap();
-        cache.resize(8 * MIB, &rig.stream).and_then(|()| cache.resize(6 * MIB, &rig.stream)).unwrap();
-        graph.replay(&rig.stream).unwrap();
-        cache.resize(6 * MIB - 1, &rig.stream).unwrap();
-        assert_shrunk(graph.replay(&rig.stream), [6 * MIB, 6 * MIB - 1]);
+        rig.alloc.allocate_growable(40 * MIB, GIB, &rig.stream).unwrap();
     }
 
     fn a_capture_remembers_the_length_that_another_thread_takes_away(rig: &Rig) {

@@ -1,6 +1,9 @@
 //! What other devices and libraries see of an allocator's mappings.
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use graphpool::{
     Allocator, Backing, Buffer, Checks, Device, DeviceErrorKind, Error, HostOptions, PoolOptions,
@@ -56,6 +59,48 @@ suite! {
         drop(rig.buffer(KIB));
         assert_eq!(rig.trimmed(), 0);
         assert!(seen.try_iter().eq([(true, 1), (true, 1)]));
+    }
+
+    fn observers_of_two_allocators_can_look_at_each_other(rig: &Rig) {
+        let both = [rig.alloc.clone(), Allocator::new(&rig.device)];
+        let (sender, looks) = std::sync::mpsc::channel();
+        let _observers = both.clone().map(|alloc| {
+            let (both, sender) = (both.clone(), sender.clone());
+            alloc.on_map_event(move |_| sender.send(both.each_ref().map(Allocator::snapshot).len()).unwrap())
+        });
+        std::thread::scope(|scope| {
+            for alloc in &both {
+                scope.spawn(|| (0..50).for_each(|_| _ = alloc.allocate(KIB, &rig.stream).map(drop).and_then(|()| alloc.trim()).unwrap()));
+            }
+        });
+        assert_eq!(looks.try_iter().count(), 200);
+    }
+
+    fn no_thread_uses_new_pages_before_the_observers_have_returned(rig: &Rig) {
+        let (began, has_begun) = std::sync::mpsc::channel();
+        let is_registered = Arc::new(AtomicBool::new(false));
+        let flag = is_registered.clone();
+        let _observer = rig.alloc.on_map_event(move |event| {
+            let is_mapped = matches!(event, graphpool::MapEvent::Mapped(_));
+            if is_mapped {
+                _ = began.send(());
+                std::thread::sleep(std::time::Duration::from_millis(50));
+            }
+            flag.store(is_mapped, Relaxed);
+        });
+        let block = std::thread::scope(|scope| {
+            scope.spawn(|| rig.buffer(KIB));
+            has_begun.recv().unwrap();
+            let block = rig.buffer(KIB);
+            assert!(is_registered.load(Relaxed));
+            block
+        });
+        rig.alloc.sleep().unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| rig.alloc.wake().unwrap());
+            eventually("the wake ends", || block.fill(&rig.stream, 1).is_ok());
+            assert!(is_registered.load(Relaxed));
+        });
     }
 
     fn a_device_is_its_own_peer_and_a_gpu_is_no_hosts(rig: &Rig) {

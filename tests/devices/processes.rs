@@ -166,7 +166,8 @@ suite! {
         assert_eq!(rig.reserved(), 4 * MIB);
         theirs.fill(&rig.stream, 3).unwrap();
         drop(theirs);
-        rig.alloc.sleep().and_then(|_| rig.alloc.wake()).unwrap();
+        eventually("another sleep takes the rest", || rig.alloc.sleep().is_ok() && rig.reserved() == 0);
+        rig.alloc.wake().unwrap();
         assert_holds(&shared, &rig.stream, 3);
         assert_holds(&cache.view(5 * MIB..10 * MIB).unwrap(), &rig.stream, 1);
         assert_holds(&private, &rig.stream, 2);

@@ -59,6 +59,11 @@ impl HostCopy {
         Ok(())
     }
 
+    /// Adds a copy of other mappings.
+    pub(crate) fn append(&mut self, mut other: Self) {
+        self.pieces.append(&mut other.pieces);
+    }
+
     /// Drops what was copied from a mapping that has been released for good, and returns how much that was.
     pub(crate) fn forget(&mut self, mapping: Range<u64>) -> u64 {
         let gone = self.pieces.extract_if(mapping, |_, _| true);

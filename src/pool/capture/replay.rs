@@ -77,15 +77,15 @@ impl Replayer {
         let mut poisoned = Vec::new();
         let mut growables = Vec::new();
         let mut owned_pins = Vec::new();
-        for &(block, pin) in &pins {
+        for &(block, ref pin) in &pins {
             let Some(lane) = block.lane.lock() else { continue };
             // A replay must not be refused over a word that may be padding.
             if let Some(other) = lane.private().filter(|_| pin.reason == Reason::Used) {
                 foreign.blocks.push((block, BlockUse { run: pin.run, ..BlockUse::READ }));
                 foreign.locks.push(other.order().lock().clone());
             }
-            if lane.is_dedicated() {
-                growables.push((block, pin.reach(lane.memory()[block.slot].end())));
+            if let Some(reach) = &pin.reach {
+                growables.push((block, reach.end(lane.memory()[block.slot].end())));
             } else {
                 poisoned.extend(lane.guards().poisoned(block.slot).cloned());
             }

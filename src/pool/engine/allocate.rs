@@ -178,13 +178,18 @@ impl Core {
     }
 }
 
-/// Like [`take`], but also tries the bytes of the pending blocks that have finished waiting.
+/// Like [`take`], for a caller that lacks the growth lock. It also tries the bytes of the pending blocks that have
+/// finished waiting.
 fn take_after_frees(lane: LaneRef, routed: &RoutedRequest<'_>) -> Result<Option<Taken>, Stop> {
-    if let Some(taken) = take(lane, routed)? {
+    let attempt = || {
+        let Some(mut lane) = lane.lock() else { return Ok(None) };
+        if lane.awaits_observers() { Ok(None) } else { lane.take(routed) }
+    };
+    if let Some(taken) = attempt()? {
         return Ok(Some(taken));
     }
     finish_frees(lane, Patience::None)?;
-    Ok(take(lane, routed)?)
+    Ok(attempt()?)
 }
 
 /// Takes a block from the cache of `lane`, unless that lane has gone or has no span that fits.

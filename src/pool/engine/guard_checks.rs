@@ -182,6 +182,9 @@ pub(crate) fn verify(core: &Core) -> Result<()> {
     }
     for lane in lanes {
         finish_frees(lane, Patience::Endless)?;
+        // A resize moves the guard, under this lock.
+        let is_resizable = lane.lock().is_some_and(|lane| lane.memory().is_resizable());
+        let _no_resize = is_resizable.then(|| core.lock_growth());
         let Some((slots, users)) = lane.lock().map(|mut lane| pin_armed(&mut lane)) else {
             continue;
         };

@@ -19,7 +19,8 @@ pub(crate) struct AllocatorHandle {
 
 impl AllocatorHandle {
     pub(crate) fn new(device: &Device, backing: Backing) -> Self {
-        let core = registry::register(device, |neighbour| Core::new(device, backing, neighbour));
+        let core =
+            registry::register(device, false, |neighbour| Core::new(device, backing, neighbour));
         Self { shared: core.shared.clone(), core }
     }
 

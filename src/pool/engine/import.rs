@@ -1,10 +1,10 @@
 //! Giving another process's pages a block here.
 //!
 //! The pages are not any allocator's to count, limit or put to sleep. So each import has an allocator of its own,
-//! whose handle is dropped at once. Graphs pin its block as they would any other, and the free of that block
+//! which counts as dropped from the start. Graphs pin its block as they would any other, and the free of that block
 //! waits for its streams and unmaps it, as in any dropped allocator.
 
-use super::AllocatorHandle;
+use super::{Core, registry};
 use crate::device::{Arrival, Stream};
 use crate::heap::{ALIGN, MAX_LEN};
 use crate::pool::lane::{Destination, Lane, RoutedRequest, Taken};
@@ -17,12 +17,27 @@ pub(crate) fn import(arrival: Arrival, request: Request, stream: &Stream) -> Res
     if arrival.len > MAX_LEN {
         return Err(Error::AbsurdSize { bytes: arrival.len as usize });
     }
-    let allocator = AllocatorHandle::new(stream.device(), Backing::Virtual);
-    let core = allocator.core();
-    core.refuse_unusable()?;
+    let device = stream.device();
+    let core = registry::register(device, true, |neighbour| {
+        Core::new(device, Backing::Virtual, neighbour)
+    });
+    let taken = make_block(&core, arrival, request, stream);
+    if !matches!(taken, Ok(Some(_))) {
+        registry::trim_and_sweep(&core.shared);
+    }
+    taken
+}
+
+fn make_block(
+    core: &Core,
+    arrival: Arrival,
+    request: Request,
+    stream: &Stream,
+) -> Result<Option<Taken>> {
     let arrival = core.arrival.get_or_init(|| arrival);
     let growth = core.lock_growth();
     let Some(mut lane) = core.open_dedicated_lane(&growth, true).lock() else { return Ok(None) };
+    lane.orphan();
     let start = map_all(&mut lane, arrival)?;
 
     // A view can start anywhere, but a block cannot.

@@ -43,13 +43,16 @@ use crate::sync::{Mutex, MutexGuard, RwLock, rank};
 /// Shows that the caller holds an allocator's growth lock.
 pub(crate) struct GrowthGuard<'a> {
     mapper: &'a Mapper,
-    /// `None` in an observer, whose caller has the lock.
-    _lock: Option<MutexGuard<'a, rank::Growth, ()>>,
+    /// `None` in an observer. That has one allocator's lock already, and could deadlock by waiting for another's.
+    /// It can only look, because the calls that change chunks are refused there.
+    lock: Option<MutexGuard<'a, rank::Growth, ()>>,
 }
 
 impl Drop for GrowthGuard<'_> {
     fn drop(&mut self) {
-        self.mapper.announce_new_chunks();
+        if self.lock.is_some() {
+            self.mapper.announce_new_chunks();
+        }
     }
 }
 
@@ -158,11 +161,8 @@ impl Core {
     }
 
     pub(crate) fn lock_growth(&self) -> GrowthGuard<'_> {
-        let mapper = self.shared.mapper();
-        GrowthGuard {
-            mapper,
-            _lock: (!mapper.is_observed_on_this_thread()).then(|| self.growth.lock()),
-        }
+        let lock = (!Mapper::is_in_observer()).then(|| self.growth.lock());
+        GrowthGuard { mapper: self.shared.mapper(), lock }
     }
 
     pub(crate) fn add_peer(&self, peer: &Device) -> Result<()> {

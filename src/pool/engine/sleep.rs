@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use rangemap::RangeSet;
+
 use super::grow::explain;
 use super::{Core, Goal, GrowthGuard, registry, trim_orphans};
 use crate::device::{DeviceErrorKind, HostCopy, Patience};
@@ -13,6 +15,13 @@ use crate::pool::memory::{Fences, Request, Streams};
 use crate::pool::options::Backing;
 use crate::sync::atomic::Ordering;
 use crate::{Error, Result};
+
+/// A lane whose contents are being copied out.
+struct Saving {
+    lane: LaneRef,
+    /// The bytes that other processes have. Their chunks stay on the device.
+    shared: RangeSet<u64>,
+}
 
 impl Core {
     #[inline]
@@ -93,9 +102,9 @@ impl Core {
                 lane.end_sleep();
             }
         })?;
-        for (lane, copy) in saved {
+        for (Saving { lane, shared }, copy) in saved {
             if let Some(mut lane) = lane.lock() {
-                lane.saved(copy);
+                lane.saved(copy, shared);
             }
         }
         // Another thread may be checking a freed block's guard, having found its lane still mapped.
@@ -104,26 +113,26 @@ impl Core {
         Ok(before.saturating_sub(self.reserved()))
     }
 
-    /// Waits for all work on `lanes`, and copies out the contents of those that are falling asleep.
+    /// Waits for all work on `lanes`, and copies out the contents that no earlier sleep has.
     fn save_all(
         &self,
         growth: &GrowthGuard<'_>,
         lanes: &[LaneRef],
-    ) -> Result<Vec<(LaneRef, HostCopy)>> {
+    ) -> Result<Vec<(Saving, HostCopy)>> {
         if !Fences::idle(&self.streams_that_touch(lanes), Patience::Endless)? {
             return Err(Error::UserCapturing);
         }
-        let (mut falling, mut copies) = (Vec::new(), Vec::new());
+        let (mut savings, mut copies) = (Vec::new(), Vec::new());
         for &lane in lanes {
             self.trim_lane(growth, lane)?;
-            if let Some(copy) = arrange_copy(lane)? {
-                falling.push(lane);
+            if let Some((saving, copy)) = arrange_copy(lane)? {
+                savings.push(saving);
                 copies.push(copy);
             }
         }
         let pins = self.keeps_host_copies.load(Ordering::Relaxed);
         HostCopy::download_all(self.device(), &mut copies, pins)?;
-        Ok(falling.into_iter().zip(copies).collect())
+        Ok(savings.into_iter().zip(copies).collect())
     }
 
     /// Every stream whose work may touch `lanes`, whether directly or by replaying a graph.
@@ -164,6 +173,7 @@ impl Core {
             }
         }
         self.restore(&growth, &lanes)?;
+        self.shared.mapper().announce_new_chunks();
         for mut lane in locked(&lanes) {
             lane.end_sleep();
         }
@@ -255,13 +265,20 @@ fn all_users(lane: &Lane) -> Streams {
     users
 }
 
-/// Makes room on the host for what an idle lane keeps, unless an earlier sleep has saved that.
-fn arrange_copy(this: LaneRef) -> Result<Option<HostCopy>> {
-    let falling = this.lock().filter(|lane| lane.memory().is_falling_asleep());
-    let Some(kept) = falling.map(|lane| lane.must_be_saved()) else { return Ok(None) };
-    let mut copy = replace_copy(this, HostCopy::default());
-    copy.arrange(&chunks(this, true), &kept)?;
-    Ok(Some(copy))
+/// Makes room on the host for what an idle lane keeps, unless an earlier sleep has saved all of that.
+fn arrange_copy(this: LaneRef) -> Result<Option<(Saving, HostCopy)>> {
+    let Some(mut lane) = this.lock() else { return Ok(None) };
+    let shared = lane.memory().shared_spans().collect();
+    let chunks = lane.memory().chunks_to_save(&shared);
+    let mut copy = match lane.memory().is_falling_asleep() {
+        true => lane.memory_mut().replace_host_copy(HostCopy::default()),
+        false if chunks.is_empty() => return Ok(None),
+        false => HostCopy::default(),
+    };
+    let kept = lane.must_be_saved();
+    drop(lane);
+    copy.arrange(&chunks, &kept)?;
+    Ok(Some((Saving { lane: this, shared }, copy)))
 }
 
 fn replace_copy(lane: LaneRef, copy: HostCopy) -> HostCopy {

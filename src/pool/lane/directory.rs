@@ -72,9 +72,13 @@ pub(super) fn remove_lane(lane: LaneRef) {
     LANES.write().remove(&lane.number());
 }
 
+pub(crate) fn lane(number: u64) -> Option<LaneRef> {
+    LANES.read().get(&number).copied()
+}
+
 /// The block that a graph has pinned. Its lane cannot go while the pin lasts.
 pub(crate) fn block(pin: PinnedBlock) -> Option<BlockRef> {
-    LANES.read().get(&pin.lane).map(|&lane| BlockRef { lane, slot: pin.slot })
+    lane(pin.lane).map(|lane| BlockRef { lane, slot: pin.slot })
 }
 
 pub(super) fn add_region(region: Range<u64>, lane: LaneRef) {

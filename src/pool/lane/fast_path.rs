@@ -7,10 +7,11 @@
 
 use std::num::NonZeroU64;
 use std::panic::Location;
+use std::sync::Arc;
 
 use super::free::free_slowly;
 use super::{BlockRef, Flags, Lane, LaneGuard, LaneRef, Shared, Taken, directory};
-use crate::device::{Device, Stream, StreamKey};
+use crate::device::{Stream, StreamKey};
 use crate::heap::MAX_LEN;
 use crate::history::{Addresses, Context, unwind};
 use crate::pool::memory::{Request, Slot};
@@ -86,18 +87,18 @@ fn take_with_history(
 
 /// Takes one owner from the block at `slot`, and frees the block if that was the last.
 ///
-/// If that leaves a lane of a dropped allocator with no live block, this returns the allocator's device.
+/// If that leaves a lane of a dropped allocator with no live block, this returns that allocator.
 /// Nobody is left to ask for a trim, so the caller must do one.
 #[inline]
 #[must_use]
-pub(crate) fn disown(lane: LaneGuard, slot: Slot) -> Option<Device> {
+pub(crate) fn disown(lane: LaneGuard, slot: Slot) -> Option<Arc<Shared>> {
     disown_with(lane, slot, None)
 }
 
 /// A block that the history knows must be freed with a `stack`, if only an empty one. Without one it goes
 /// through [`disown_with_history`], and comes back here.
 #[inline(always)]
-fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Option<Device> {
+fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Option<Arc<Shared>> {
     let is_plain_lane = lane.flags.for_free() == Flags::default()
         && (!lane.shared.routes().any() || lane.is_clear_of_recordings(slot));
     let Lane { memory, history, tenancies, last_free, .. } = &mut *lane;
@@ -120,7 +121,7 @@ fn disown_with(mut lane: LaneGuard, slot: Slot, stack: Option<&[usize]>) -> Opti
 }
 
 #[inline(never)]
-fn disown_with_history(lane: LaneGuard, slot: Slot) -> Option<Device> {
+fn disown_with_history(lane: LaneGuard, slot: Slot) -> Option<Arc<Shared>> {
     let block = &lane.memory[slot];
     if lane.history.tape().takes_stacks() && block.owners == 1 && !block.is_transient() {
         disown_with_stack(lane, slot)
@@ -130,7 +131,7 @@ fn disown_with_history(lane: LaneGuard, slot: Slot) -> Option<Device> {
 }
 
 #[inline(never)]
-fn disown_with_stack(lane: LaneGuard, slot: Slot) -> Option<Device> {
+fn disown_with_stack(lane: LaneGuard, slot: Slot) -> Option<Arc<Shared>> {
     let this = lane.this;
     drop(lane);
     let mut stack = Addresses::new();

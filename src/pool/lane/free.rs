@@ -2,41 +2,43 @@
 //!
 //! It waits in turn for its pins, for the streams that have used it, and for its guard check.
 
-use super::{BlockRef, Flags, Lane, LaneGuard};
-use crate::device::{BoundStream, Device};
+use std::sync::Arc;
+
+use super::{BlockRef, Flags, Lane, LaneGuard, Shared};
+use crate::device::BoundStream;
 use crate::pool::memory::Slot;
 
 /// Frees a block that has just lost its last owner. See [`disown`](super::disown) for the result.
 #[inline(never)]
-pub(super) fn free_slowly(mut lane: LaneGuard, slot: Slot, stack: &[usize]) -> Option<Device> {
+pub(super) fn free_slowly(mut lane: LaneGuard, slot: Slot, stack: &[usize]) -> Option<Arc<Shared>> {
     lane.freed(slot, stack);
     if lane.memory[slot].pins > 0 {
         lane.shared.routes().note_orphaned_pin();
     } else {
         lane.after_pins(slot);
     }
-    lane.device_to_trim()
+    lane.allocator_to_trim()
 }
 
 /// Takes one pin from `block`. The result is as for [`disown`](super::disown).
 #[must_use]
-pub(crate) fn unpin(block: BlockRef) -> Option<Device> {
+pub(crate) fn unpin(block: BlockRef) -> Option<Arc<Shared>> {
     let mut lane = block.lane.lock()?;
     lane.memory.remove_pin(block.slot);
     if lane.memory[block.slot].is_reachable() {
         return None;
     }
     lane.after_pins(block.slot);
-    lane.device_to_trim()
+    lane.allocator_to_trim()
 }
 
 impl Lane {
-    /// The lane's device, if its allocator has been dropped and it has no live block left.
+    /// The lane's allocator, if that has been dropped and it has no live block left.
     #[inline]
-    fn device_to_trim(&self) -> Option<Device> {
+    fn allocator_to_trim(&self) -> Option<Arc<Shared>> {
         let is_finished =
             self.flags.has(Flags::ORPHANED) && self.memory.counters().live().blocks == 0;
-        is_finished.then(|| self.shared.device().clone())
+        is_finished.then(|| self.shared.clone())
     }
 
     /// The next step for a block that has neither owners nor pins.

@@ -196,7 +196,9 @@ impl Lane {
         self.set_new_end(Some(new_end));
         self.pin_for_audits(slot);
         for route in self.shared.routes().all().iter() {
-            route.update_pin(self.block_ref(slot), |pin| pin.note_former_end(old_end));
+            route.update_pin(self.block_ref(slot), |pin| {
+                pin.reach.iter_mut().for_each(|reach| reach.note_former_end(old_end))
+            });
         }
         Ok(())
     }
@@ -283,14 +285,15 @@ impl Lane {
         self.memory.spans_to_save(graphs.flat_map(|graph| graph.reads.iter().cloned()).collect())
     }
 
-    /// A sleep has copied those bytes, and is about to unmap the lane and lose all others.
-    pub(crate) fn saved(&mut self, copy: HostCopy) {
+    /// A sleep has copied those bytes, and is about to unmap the lane and lose all others. It leaves the chunks
+    /// under the `shared` bytes.
+    pub(crate) fn saved(&mut self, copy: HostCopy, shared: RangeSet<u64>) {
         let runs = self.private().map_or(0, |pool| pool.overwrites().runs());
         for slot in self.memory.discard(runs) {
             self.guards.disarm(slot);
             self.shared.routes().note_lost_contents();
         }
-        self.memory.set_saved(copy);
+        self.memory.set_saved(copy, shared);
     }
 
     /// The spans whose chunks must be kept even if they are free, apart from those that graphs hold.

@@ -88,6 +88,8 @@ impl Flags {
     const CENSUS: Self = Self(32);
     /// Some [coarse](super::memory::Chunk::is_coarse) chunk may be free.
     const COARSE: Self = Self(64);
+    /// The observers of mappings may not have heard of some chunk yet.
+    const UNANNOUNCED: Self = Self(128);
 
     /// The flags that matter to an allocation.
     #[inline]
@@ -98,7 +100,8 @@ impl Flags {
                     | Self::ASLEEP.0
                     | Self::GUARDS.0
                     | Self::HISTORY.0
-                    | Self::COARSE.0),
+                    | Self::COARSE.0
+                    | Self::UNANNOUNCED.0),
         )
     }
 

@@ -109,6 +109,7 @@ impl Lane {
         stack: &[usize],
     ) -> DeviceResult<()> {
         let (grown, result) = self.memory.grow(self.shared.mapper(), arena, growth, pace);
+        self.flags.set(Flags::UNANNOUNCED, self.shared.mapper().has_unannounced_chunks());
         if let Some(region) = grown.region {
             directory::add_region(region, self.this);
         }
@@ -125,6 +126,14 @@ impl Lane {
             self.idle_policy = IdlePolicy::Keeps;
         }
         result
+    }
+
+    /// Whether a new chunk is not to be used yet, by anyone who lacks the growth lock.
+    pub(crate) fn awaits_observers(&mut self) -> bool {
+        let awaits =
+            self.flags.has(Flags::UNANNOUNCED) && self.shared.mapper().has_unannounced_chunks();
+        self.flags.set(Flags::UNANNOUNCED, awaits);
+        awaits
     }
 
     /// The first range of addresses of `arena`. If there is none, this reserves one of `len` bytes.

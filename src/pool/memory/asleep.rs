@@ -18,7 +18,7 @@ pub(super) struct SleepState {
     asleep: Option<Asleep>,
     /// Unless the lane is [`Asleep::Saved`], this is only pages that are kept for the next sleep.
     copy: HostCopy,
-    /// The bytes that were shared with other processes as the sleep began. Their chunks stay mapped.
+    /// The bytes that were shared with other processes as the contents were saved. Their chunks stay mapped.
     shared: RangeSet<u64>,
     /// A mark outlives its block, because a graph may still read the bytes of an output that has gone.
     /// So an entry may be left from an earlier block in the same slot.
@@ -85,7 +85,14 @@ impl Memory {
     /// The lane must be awake.
     pub(crate) fn begin_sleep(&mut self) {
         self.sleep.asleep = Some(Asleep::Falling);
-        self.sleep.shared = self.shared_spans().collect();
+    }
+
+    /// The chunks that a sleep has yet to save, while other processes have the `shared` bytes.
+    pub(crate) fn chunks_to_save(&self, shared: &RangeSet<u64>) -> Vec<Range<u64>> {
+        let is_unsaved =
+            |span: &&Range<u64>| self.is_falling_asleep() || self.sleep.shared.overlaps(span);
+        let spans = self.chunks().map(|chunk| &chunk.span).filter(is_unsaved);
+        spans.filter(|span| !shared.overlaps(span)).cloned().collect()
     }
 
     /// The chunks whose pages a sleep gives back.
@@ -97,9 +104,12 @@ impl Memory {
         self.sleep.asleep = None;
     }
 
-    pub(crate) fn set_saved(&mut self, copy: HostCopy) {
+    /// Adds `copy` to what has been saved, which is now all but the chunks under the `shared` bytes.
+    pub(crate) fn set_saved(&mut self, copy: HostCopy, shared: RangeSet<u64>) {
         self.sleep.asleep = Some(Asleep::Saved);
-        self.replace_host_copy(copy);
+        self.sleep.shared = shared;
+        self.counters.add_host_copy(copy.bytes() as i64);
+        self.sleep.copy.append(copy);
     }
 
     /// The copy is taken out whenever it is filled, read or released, so that the lane can be unlocked.

@@ -57,6 +57,8 @@ pub(crate) struct Memory {
     waiting: Waitlist<Slot>,
     stacks: SideTable<KeptStack>,
     sleep: SleepState,
+    /// Present if the lane's one block can be resized.
+    pinning_pools: Option<Box<resize::PinningPools>>,
     counters: LaneCounters,
     /// The serial number of the newest block.
     serial: u64,
@@ -85,6 +87,7 @@ impl Memory {
             waiting: Waitlist::default(),
             stacks: SideTable::default(),
             sleep: SleepState::default(),
+            pinning_pools: None,
             counters,
             serial: 0,
             turnover: 0,

@@ -2,11 +2,40 @@
 
 use std::ops::Range;
 
+use ahash::AHashSet;
+
 use super::counters::Tally;
 use super::{LARGE, Memory, Request, Slot};
 use crate::device::PAGE;
 
+/// The lane numbers of the private pools whose graphs may have pinned a resizable block. A shrink looks only there.
+pub(super) type PinningPools = AHashSet<u64>;
+
 impl Memory {
+    /// Call this before making a block that is to be resized.
+    pub(crate) fn make_resizable(&mut self) {
+        self.pinning_pools = Some(Box::default());
+    }
+
+    pub(crate) fn is_resizable(&self) -> bool {
+        self.pinning_pools.is_some()
+    }
+
+    /// Notes that a graph of the pool with this lane number is about to pin the block at `slot`.
+    #[inline]
+    pub(crate) fn note_pinning_pool(&mut self, slot: Slot, number: u64) {
+        if let Some(pools) = &mut self.pinning_pools {
+            if self.blocks[slot].pins == 0 {
+                pools.clear();
+            }
+            pools.insert(number);
+        }
+    }
+
+    pub(crate) fn pinning_pools(&self) -> Vec<u64> {
+        self.pinning_pools.iter().flat_map(|pools| pools.iter().copied()).collect()
+    }
+
     /// The pages that have yet to be backed for `request` to fit at the start of the large arena. That arena's
     /// chunks must run on from there with no gap.
     pub(crate) fn pages_missing_for(&self, request: Request) -> Range<u64> {

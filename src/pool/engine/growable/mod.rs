@@ -47,6 +47,7 @@ pub(crate) fn allocate(
         }
         .into());
     }
+    core.device().sweep();
     let guarded = core.shared.wants_guards().map_err(Error::from)?;
     let stack = stack_if(core, guarded);
     let routed = RoutedRequest {
@@ -63,6 +64,7 @@ pub(crate) fn allocate(
         core.refuse_default_asleep()?;
         let lane = core.open_dedicated_lane(growth, false);
         let taken = lane.lock().map_or(Ok(None), |mut lane| {
+            lane.memory_mut().make_resizable();
             lane.first_region(LARGE, region_len)?;
             back(core, &mut lane, request, routed.stack)?;
             let slot = lane.memory_mut().take(request).map(|(slot, _)| slot);
@@ -101,8 +103,6 @@ pub(crate) fn resize(
     let stack = stack_if(core, false);
     let request = shape(request, is_guarded);
     let resize = Resize { core, block, request, is_guarded, stream, stack: stack.addresses() };
-    // `verify` would check the guard where it used to be.
-    let _no_verifying = is_guarded.then(|| core.sleep.lock());
     if request.bytes < present.bytes {
         return Ok(resize.shrink()?);
     }
@@ -199,6 +199,10 @@ fn with_room<T>(
     let captures = core.device().watch_for_captures();
     if done.is_none() {
         trim_orphans(core.device());
+        done = attempt_after(&|| core.lanes(), Goal::All)?;
+    }
+    // What a dropped graph has kept may itself own memory.
+    while done.is_none() && core.device().sweep() {
         done = attempt_after(&|| core.lanes(), Goal::All)?;
     }
     // A capture may have been hiding or keeping some memory.

@@ -1,9 +1,9 @@
 //! Shortening a block, in the steps of a sleep: refuse new work, wait for what was queued, and unmap.
 
 use super::Resize;
-use crate::device::{Patience, Stream};
-use crate::pool::engine::{Goal, registry};
-use crate::pool::lane::LaneRef;
+use crate::device::Patience;
+use crate::pool::engine::Goal;
+use crate::pool::lane::{LaneRef, directory};
 use crate::pool::memory::{Fences, Streams};
 use crate::pool::private::{Kind, PinnedBlock};
 use crate::{Error, Result};
@@ -18,7 +18,14 @@ impl Resize<'_> {
         if let Some(mut lane) = self.block.lane.lock() {
             lane.end_shrink();
         }
-        result
+        match result {
+            Err(Error::UserCapturing) if self.core.shared.routes().any_attached() => {
+                Err(Error::CannotShrink {
+                    reason: "an attached capture, which may use it, is open",
+                })
+            }
+            result => result,
+        }
     }
 
     fn wait_and_commit(&self) -> Result<()> {
@@ -40,11 +47,11 @@ impl Resize<'_> {
     /// does so could not be refused.
     fn users(&self) -> Result<Streams> {
         let pin = PinnedBlock::from(self.block);
-        let mut users = self.block.lane.lock().map(|lane| lane.last_users()).unwrap_or_default();
-        users.push(Stream::bind(self.stream));
-        for lane in
-            registry::lanes_on(self.core.device()).into_iter().filter_map(LaneRef::lock_pool)
-        {
+        let Some(lane) = self.block.lane.lock() else { return Ok(Streams::new()) };
+        let (mut users, pools) = (lane.last_users(), lane.memory().pinning_pools());
+        drop(lane);
+        users.push(self.stream.bind());
+        for lane in pools.into_iter().filter_map(directory::lane).filter_map(LaneRef::lock_pool) {
             // Until an attached capture has ended, we cannot tell whether it uses the block.
             if lane.pool().recording().is_some_and(|open| open.kind() == Kind::Attached) {
                 return Err(Error::UserCapturing);

@@ -4,6 +4,7 @@
 //! belong to, because one graph can use the blocks of several.
 
 mod pins;
+mod reach;
 mod route;
 
 use std::cell::Cell;
@@ -79,6 +80,13 @@ impl Routes {
     #[inline]
     pub(crate) fn any_but_scopes(&self) -> bool {
         self.captures.load(Ordering::Acquire) > 0 || self.warm_ups.load(Ordering::Acquire) > 0
+    }
+
+    /// Whether a capture is open whose graph its owner will launch.
+    pub(crate) fn any_attached(&self) -> bool {
+        self.all()
+            .iter()
+            .any(|route| route.capture().is_some() && !route.target().is_replayed_by_us)
     }
 
     /// Whether a scope has ever been opened on the device.

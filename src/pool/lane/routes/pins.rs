@@ -4,6 +4,7 @@ use std::num::NonZeroU64;
 
 use ahash::AHashMap;
 
+use super::reach::Reach;
 use crate::device::{CaptureId, Word};
 use crate::pool::lane::{Access, BlockRef, BlockUse};
 use crate::pool::memory::Memory;
@@ -20,7 +21,7 @@ pub(crate) enum Reason {
 }
 
 /// What a capture has learnt about its use of one outside block.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) struct Pin {
     pub reason: Reason,
     /// The start and end of the bytes that the graph has said it writes, before any use that may read others.
@@ -31,12 +32,8 @@ pub(crate) struct Pin {
     first_node: Option<(usize, bool)>,
     /// The audit has found a node that may read outside `written`.
     points_at_unwritten: bool,
-    /// The lowest and the highest address of the uses that the capture was told of, if there are any.
-    announced: Option<(u64, u64)>,
-    /// The audit has found a node that points outside `announced`.
-    points_elsewhere: bool,
-    /// The furthest that the block reached before it shrank during the capture, or 0.
-    former_end: u64,
+    /// Only for a block that can change its length.
+    pub reach: Option<Box<Reach>>,
     /// If the block is an output and the graph reads it through a handle of one run, that run.
     pub run: Option<NonZeroU64>,
     /// The block is persistent, and this capture has allocated it.
@@ -50,8 +47,7 @@ impl Pin {
     pub(crate) fn note_use(&mut self, usage: BlockUse) {
         self.run = self.run.or(usage.run);
         let (start, end) = (usage.address, usage.address + usage.len);
-        let (low, high) = self.announced.unwrap_or((start, end));
-        self.announced = Some((low.min(start), high.max(end)));
+        self.reach.iter_mut().for_each(|reach| reach.note_use(usage));
         let (from, to) = self.written;
         match usage.access {
             _ if self.may_read_unwritten || start == end => {}
@@ -71,20 +67,7 @@ impl Pin {
         self.first_node = Some(self.first_node.map_or(node, |first| first.min(node)));
         let (from, to) = self.written;
         self.points_at_unwritten |= !word.written && !(from..to).contains(&word.value);
-        self.points_elsewhere |=
-            self.announced.is_none_or(|(low, high)| !(low..=high).contains(&word.value));
-    }
-
-    /// Notes that the block is shrinking from `end`.
-    pub(crate) fn note_former_end(&mut self, end: u64) {
-        self.former_end = self.former_end.max(end);
-    }
-
-    /// The address below which the graph's uses lie, for a block that now ends at `end`. A bare address may have
-    /// been used for all that the block had.
-    pub(crate) fn reach(&self, end: u64) -> u64 {
-        let whole = end.max(self.former_end);
-        self.announced.filter(|_| !self.points_elsewhere).map_or(whole, |(_, high)| high.min(whole))
+        self.reach.iter_mut().for_each(|reach| reach.note_address(word.value));
     }
 
     /// Whether the graph is known to write some of the block before it reads any.
@@ -132,9 +115,7 @@ impl Pins {
                 may_read_unwritten: false,
                 first_node: None,
                 points_at_unwritten: false,
-                announced: None,
-                points_elsewhere: false,
-                former_end: 0,
+                reach: memory.is_resizable().then(Box::default),
                 run: None,
                 is_born_here: false,
                 is_initialised: false,

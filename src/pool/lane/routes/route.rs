@@ -123,6 +123,7 @@ impl Route {
     /// Has the route's capture pin `block`, whose lane has `memory`.
     pub(crate) fn pin(&self, block: BlockRef, memory: &mut Memory, reason: Reason) {
         if let Some(capture) = self.capture() {
+            memory.note_pinning_pool(block.slot, self.target.lane.number());
             self.pins.add(capture, block, memory, reason);
         }
     }

@@ -27,8 +27,7 @@ pub enum MapEvent {
 pub(crate) type MapCallback = dyn Fn(&MapEvent) + Send + Sync;
 
 per_thread! {
-    /// The address of the mapper whose observer this thread is running, or 0.
-    static OBSERVED: Cell<usize> = const { Cell::new(0) };
+    static IS_IN_OBSERVER: Cell<bool> = const { Cell::new(false) };
 }
 
 pub(crate) struct Mapper {
@@ -137,10 +136,16 @@ impl Mapper {
 
     /// Call this before letting go of the growth lock.
     pub(crate) fn announce_new_chunks(&self) {
-        let spans = std::mem::take(&mut self.audience.lock().unannounced);
+        let spans = self.audience.lock().unannounced.clone();
         if !spans.is_empty() {
             self.tell_all(&spans.into_iter().map(MapEvent::Mapped).collect::<Vec<_>>());
+            self.audience.lock().unannounced.clear();
         }
+    }
+
+    /// Whether some observer has yet to hear of a new chunk, or to return from that.
+    pub(crate) fn has_unannounced_chunks(&self) -> bool {
+        !self.audience.lock().unannounced.is_empty()
     }
 
     fn tell_all(&self, events: &[MapEvent]) {
@@ -151,23 +156,23 @@ impl Mapper {
     fn tell(&self, observers: &[Weak<MapCallback>], events: &[MapEvent]) {
         assert_no_lane_is_locked("calling observers");
         for observer in observers {
-            let before = OBSERVED.replace(std::ptr::from_ref(self).addr());
+            let before = IS_IN_OBSERVER.replace(true);
             for event in events {
                 let call = || observer.upgrade().map(|callback| callback(event));
                 // The panic hook has reported any panic, and the change has to go ahead.
                 _ = catch_unwind(AssertUnwindSafe(call));
             }
-            OBSERVED.set(before);
+            IS_IN_OBSERVER.set(before);
         }
     }
 
-    /// Whether this thread is in one of this mapper's observers, and so holds the growth lock already.
-    pub(crate) fn is_observed_on_this_thread(&self) -> bool {
-        OBSERVED.get() == std::ptr::from_ref(self).addr()
+    /// Whether this thread is running an observer, and so holds some allocator's growth lock.
+    pub(crate) fn is_in_observer() -> bool {
+        IS_IN_OBSERVER.get()
     }
 
     /// Fails if this thread is in any observer, where taking or releasing memory would deadlock.
     pub(crate) fn refuse_observer() -> Result<()> {
-        if OBSERVED.get() == 0 { Ok(()) } else { Err(Error::InObserver) }
+        if Self::is_in_observer() { Err(Error::InObserver) } else { Ok(()) }
     }
 }
