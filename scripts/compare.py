@@ -116,7 +116,9 @@ def report_speed(peers: Path, ours: dict[str, float], misses: list[str]) -> floa
         "`Buffer` | `raw` | PyTorch | `cuMemAllocAsync` | PyTorch / `Buffer` | PyTorch / `raw`"
     )
     means = [
-        statistics.geometric_mean(time / ours[f"trace/{api}/{name}"] for name, time in theirs.items())
+        statistics.geometric_mean(
+            time / ours[f"trace/{api}/{name}"] for name, time in theirs.items()
+        )
         for api in ("buffer", "address")
     ]
     rows.append(["Geometric mean", "", "", "", "", *(f"{mean:.1f}" for mean in means)])
@@ -177,7 +179,9 @@ def report_scale(binaries: Path, peers: Path, misses: list[str]) -> None:
     measures = {line["measure"]: line["value"] for line in lines if "measure" in line}
     turns = {"streams": "16 streams that take turns", "threads": "20 generations of 4 threads"}
     footprints = {text: measures[f"footprint of {case}"] for case, text in turns.items()}
-    table("256 MiB at a time | Reserved / peak live", ([k, f"{v:.2f}"] for k, v in footprints.items()))
+    table(
+        "256 MiB at a time | Reserved / peak live", ([k, f"{v:.2f}"] for k, v in footprints.items())
+    )
     misses.extend(f"memory of {text}" for text, ratio in footprints.items() if ratio > TURNS_TARGET)
 
     rows = []
