@@ -68,6 +68,8 @@ ranks! {
     Counters,
     /// One part of an allocator's history.
     History,
+    /// The streams that hooked calls have been given.
+    HookedStreams,
     /// Held while a graph that has no pool is launched.
     GraphLaunch,
     /// Held while a stream that may have lost its handles is in use.

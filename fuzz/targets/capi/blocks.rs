@@ -51,7 +51,7 @@ pub fn allocate(caller: &mut Caller) {
     }
 }
 
-fn status_for(caller: &Caller, address: u64) -> graphpool_status {
+pub fn status_for(caller: &Caller, address: u64) -> graphpool_status {
     let is_known = address == 0 || caller.block_at(address).is_some();
     if is_known { GRAPHPOOL_STATUS_OK } else { GRAPHPOOL_STATUS_BAD_ADDRESS }
 }

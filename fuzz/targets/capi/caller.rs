@@ -181,6 +181,7 @@ impl<'a> Caller<'a> {
                 succeeds(graphpool_checkpoint_release(checkpoint));
             }
             succeeds(graphpool_set_limit(0, u64::MAX));
+            succeeds(graphpool_keep_host_copies(0, false));
             succeeds(graphpool_set_history(0, GRAPHPOOL_HISTORY_OFF, 0, 0));
             succeeds(graphpool_verify(0));
             succeeds(graphpool_trim(0));

@@ -8,6 +8,7 @@ mod caller;
 mod devices;
 mod pools;
 mod scopes;
+mod sleep;
 mod snapshots;
 
 /// scripts/fuzz.sh makes this from cuda/graphpool.h. So a function that is never called fails the lints.
@@ -53,6 +54,8 @@ const STEPS: &[fn(&mut Caller)] = &[
     scopes::end,
     scopes::begin_or_end_capture,
     scopes::drop_graph,
+    sleep::mark,
+    sleep::sleep_and_wake,
     snapshots::visit,
     snapshots::save,
 ];

@@ -15,7 +15,7 @@ pub(super) struct Binding {
 }
 
 /// By handle, and for a default stream by context too.
-static BINDINGS: RwLock<rank::Leaf, BTreeMap<(u64, u64), Arc<Binding>>> =
+static BINDINGS: RwLock<rank::HookedStreams, BTreeMap<(u64, u64), Arc<Binding>>> =
     RwLock::new(BTreeMap::new());
 
 /// The default streams' handles are 0, 1 and 2.
