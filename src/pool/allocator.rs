@@ -269,7 +269,7 @@ impl Allocator {
 
     /// Chooses whether a wake keeps the host memory that its sleep has used; by default it releases that.
     ///
-    /// Kept memory is pinned, so later sleeps and wakes run at the speed of the bus. This is for programs that
+    /// Kept memory is pinned, so the device copies straight to and from it. This is for programs that
     /// take turns on a GPU all day. Turning it off releases the memory of the pools that are awake.
     pub fn keep_host_copies(&self, keep: bool) {
         self.core().keep_host_copies(keep);
