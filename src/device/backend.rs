@@ -131,20 +131,20 @@ pub(super) trait Backend: Any + Send + Sync {
     fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> DeviceResult<()>;
     /// Returns once the bytes have arrived.
     fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()>;
-    /// Like [`upload`](Self::upload), but it may return sooner.
+    /// Like [`upload`](Self::upload), but with pinned memory it may return sooner.
     ///
     /// # Safety
-    /// `from` must be pinned, and be left alone until the stream has been waited for.
+    /// `from` must stay mapped, and be left alone until the stream has been waited for.
     unsafe fn start_upload(
         &self,
         stream: RawStream,
         to: u64,
         from: *const [u8],
     ) -> DeviceResult<()>;
-    /// Like [`download`](Self::download), but it may return sooner.
+    /// Like [`download`](Self::download), but with pinned memory it may return sooner.
     ///
     /// # Safety
-    /// `to` must be pinned, and be left alone until the stream has been waited for.
+    /// `to` must stay mapped, and be left alone until the stream has been waited for.
     unsafe fn start_download(
         &self,
         stream: RawStream,

@@ -12,6 +12,11 @@ use crate::sync::atomic::{AtomicU64, Ordering};
 /// Device memory is backed in multiples of this.
 pub(crate) const PAGE: u64 = 2 << 20;
 
+/// How many bytes `span` has.
+pub(super) fn len_of(span: &Range<u64>) -> usize {
+    (span.end - span.start) as usize
+}
+
 /// Where to ask for `len` addresses. The driver's own choice can be as low as 2³³, and the audit would take a
 /// kernel's pair of small integers for one of those.
 pub(super) fn preferred_address(len: u64) -> u64 {

@@ -1,9 +1,10 @@
 //! Copies. Each driver call costs the host about 4 µs, so small ones share one kernel launch.
 
-use super::{Cuda, THREADS_PER_BLOCK, memory};
+use super::{Cuda, THREADS_PER_BLOCK};
 use crate::device::DeviceResult;
 use crate::device::backend::{Backend, RawKernel, RawStream, Relaxed, Transfer};
 use crate::device::blueprint::{Role, Signature};
+use crate::device::memory::len_of;
 
 /// The rows of the kernel's parameter.
 const BATCH: usize = 32;
@@ -22,7 +23,7 @@ impl Cuda {
         for batch in transfers.chunks(BATCH) {
             let (mut rows, mut count, mut longest) = ([[0; 3]; BATCH], 0, 0);
             for Transfer { to, from } in batch {
-                let len = memory::len(to);
+                let len = len_of(to);
                 if kernel.is_some() && len <= MAX_LEN {
                     rows[count] = [to.start, *from, len as u64];
                     (count, longest) = (count + 1, longest.max(len));

@@ -1,7 +1,5 @@
 //! Reserving addresses, and asking the driver what lies behind one.
 
-use std::ops::Range;
-
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute};
 
 use super::calls;
@@ -9,10 +7,6 @@ use super::code::Code;
 use super::pages::properties;
 use crate::device::memory::preferred_address;
 use crate::device::{DeviceResult, PAGE, Residence};
-
-pub(super) fn len(span: &Range<u64>) -> usize {
-    (span.end - span.start) as usize
-}
 
 /// Whether `device` can back addresses a [`PAGE`] at a time.
 pub(super) fn is_supported(device: CUdevice) -> bool {

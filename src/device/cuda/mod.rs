@@ -32,6 +32,7 @@ use smallvec::SmallVec;
 
 use super::backend::*;
 use super::dependencies::{Dependencies, Known};
+use super::memory::len_of;
 use super::reading::Reading;
 use super::{
     CaptureMode, Check, DeviceError, DeviceErrorKind, DeviceResult, HostKernel, Residence,
@@ -106,7 +107,7 @@ impl Backend for Cuda {
     fn unreserve(&self, span: Range<u64>) -> DeviceResult<()> {
         let _context = self.enter()?;
         // SAFETY: takes only device addresses.
-        unsafe { driver!(cuMemAddressFree(span.start, memory::len(&span))) }
+        unsafe { driver!(cuMemAddressFree(span.start, len_of(&span))) }
     }
 
     fn map(&self, span: Range<u64>, peers: &[&dyn Backend]) -> DeviceResult<()> {
@@ -114,13 +115,13 @@ impl Backend for Cuda {
         let peers = peers.iter().map(|&peer| Ok(as_peer::<Self>(peer)?.device));
         let devices: SmallVec<[_; 8]> =
             peers.chain([Ok(self.device)]).collect::<DeviceResult<_>>()?;
-        Pages::create(&self.shareability, self.device, memory::len(&span))?.map(span, &devices)
+        Pages::create(&self.shareability, self.device, len_of(&span))?.map(span, &devices)
     }
 
     fn unmap(&self, span: Range<u64>) -> DeviceResult<()> {
         let _context = self.enter()?;
         // SAFETY: takes only device addresses.
-        unsafe { driver!(cuMemUnmap(span.start, memory::len(&span))) }
+        unsafe { driver!(cuMemUnmap(span.start, len_of(&span))) }
     }
 
     fn allocate_segment(&self, len: u64, _: &[&dyn Backend]) -> DeviceResult<u64> {
@@ -210,7 +211,7 @@ impl Backend for Cuda {
     fn fill(&self, stream: RawStream, to: Range<u64>, byte: u8) -> DeviceResult<()> {
         let _context = self.enter()?;
         // SAFETY: the handle is live.
-        unsafe { driver!(cuMemsetD8Async(to.start, byte, memory::len(&to), stream.cuda())) }
+        unsafe { driver!(cuMemsetD8Async(to.start, byte, len_of(&to), stream.cuda())) }
     }
 
     fn copy(&self, stream: RawStream, transfers: &[Transfer]) -> DeviceResult<()> {
@@ -242,7 +243,7 @@ impl Backend for Cuda {
     }
 
     fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> DeviceResult<()> {
-        // SAFETY: as in `upload`. The driver itself takes pageable memory too.
+        // SAFETY: as in `upload`.
         unsafe { self.start_download(stream, to, from) }?;
         self.synchronize_stream(stream)
     }

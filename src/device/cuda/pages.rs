@@ -7,7 +7,8 @@ use cudarc::driver::sys::{self, CUdevice, CUmemAllocationProp, CUmemLocation};
 use smallvec::SmallVec;
 
 use super::calls;
-use super::memory::{has, len};
+use super::memory::has;
+use crate::device::memory::len_of;
 use crate::device::{DeviceErrorKind, DeviceResult};
 use crate::sync::atomic::{AtomicBool, Ordering};
 
@@ -96,9 +97,9 @@ impl Pages {
     /// Maps the pages at `span` for work on `devices`. That leaves `cuMemUnmap` to free them.
     pub(super) fn map(self, span: Range<u64>, devices: &[CUdevice]) -> DeviceResult<()> {
         // SAFETY: the handle is live, and the rest are device addresses.
-        unsafe { driver!(cuMemMap(span.start, len(&span), 0, self.0, 0)) }?;
+        unsafe { driver!(cuMemMap(span.start, len_of(&span), 0, self.0, 0)) }?;
         // SAFETY: takes only device addresses.
-        let unmap = || _ = unsafe { calls::cuMemUnmap(span.start, len(&span)) };
+        let unmap = || _ = unsafe { calls::cuMemUnmap(span.start, len_of(&span)) };
         open_to(&span, devices).inspect_err(|_| unmap())
     }
 }
@@ -116,7 +117,7 @@ pub(super) fn open_to(span: &Range<u64>, devices: &[CUdevice]) -> DeviceResult<(
     let describe = |&device| sys::CUmemAccessDesc { location: location(device), flags };
     let access: SmallVec<[_; 8]> = devices.iter().map(describe).collect();
     // SAFETY: `access` outlives the call.
-    unsafe { driver!(cuMemSetAccess(span.start, len(span), access.as_ptr(), access.len())) }
+    unsafe { driver!(cuMemSetAccess(span.start, len_of(span), access.as_ptr(), access.len())) }
 }
 
 fn location(device: CUdevice) -> CUmemLocation {

@@ -10,7 +10,7 @@ use rangemap::RangeSet;
 
 use super::peers::Grants;
 use super::{files, refuse};
-use crate::device::memory::preferred_address;
+use crate::device::memory::{len_of, preferred_address};
 use crate::device::{DeviceError, DeviceErrorKind as Kind, DeviceResult, PAGE};
 
 /// Every address in `mapped` is readable and writable, and only this value reaches it, unless it has been
@@ -123,7 +123,7 @@ impl Memory {
         let failed =
             |error: std::io::Error| DeviceError::new("export", Kind::Other, error.to_string());
         if let Pages::Private = self.mapping("export", &span)?.pages {
-            let file = self.with_bytes(span.start, (span.end - span.start) as usize, |bytes| {
+            let file = self.with_bytes(span.start, len_of(&span), |bytes| {
                 let file = files::file_of(bytes)?;
                 // SAFETY: we hold the only way to the bytes, and have finished reading them.
                 unsafe { files::map_over(&span, file.as_fd()) }.map(|()| file)

@@ -9,6 +9,7 @@ use super::memory::{HostMemory, Memory};
 use super::refuse;
 use crate::device::backend::RawKernel;
 use crate::device::blueprint::{CopyEnd, Copying, Fill, Launch, Role, Signature, Step};
+use crate::device::memory::len_of;
 use crate::device::reading::{Reading, Vertex};
 use crate::device::{
     Check, DeviceErrorKind, DeviceResult, HostKernel, Residence, THREADS_PER_BLOCK,
@@ -43,22 +44,20 @@ pub(super) enum Work {
     },
 }
 
-fn len(span: &Range<u64>) -> usize {
-    (span.end - span.start) as usize
-}
-
 impl Work {
     pub(super) fn run(&self, memory: &mut Memory) -> DeviceResult<()> {
         let mut memory = HostMemory(memory);
         match self {
-            Self::Fill { to, byte } => memory.0.with_bytes(to.start, len(to), |to| to.fill(*byte)),
-            Self::Copy { to, from } => {
-                memory.read::<u8>(*from, len(to)).and_then(|bytes| memory.write(to.start, &bytes))
+            Self::Fill { to, byte } => {
+                memory.0.with_bytes(to.start, len_of(to), |to| to.fill(*byte))
             }
+            Self::Copy { to, from } => memory
+                .read::<u8>(*from, len_of(to))
+                .and_then(|bytes| memory.write(to.start, &bytes)),
             Self::CopyFromHost { to, from } => {
                 // SAFETY: see the variant.
                 memory.write(to.start, unsafe {
-                    std::slice::from_raw_parts(*from as *const u8, len(to))
+                    std::slice::from_raw_parts(*from as *const u8, len_of(to))
                 })
             }
             Self::Kernel { body, words, .. } => catch_unwind(AssertUnwindSafe(|| {
@@ -68,7 +67,7 @@ impl Work {
             Self::Check(check) => {
                 // SAFETY: the span is mapped, and we hold the only way to it. Logs last as long as it does.
                 let run = |_: &mut [u8]| unsafe { check.run_on_host() };
-                memory.0.with_bytes(check.span().start, len(&check.span()), run)
+                memory.0.with_bytes(check.span().start, len_of(&check.span()), run)
             }
             Self::Retire { .. } => Ok(()),
         }

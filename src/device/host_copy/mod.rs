@@ -15,6 +15,7 @@ use rangemap::RangeSet;
 pub(super) use transfer::Staging;
 use transfer::{Mover, in_parallel};
 
+use super::memory::len_of;
 use super::{Device, DeviceResult};
 use crate::{Error, Result};
 
@@ -121,8 +122,4 @@ fn pieces_of(copies: &mut [HostCopy]) -> Vec<&mut Piece> {
 fn pageable_bytes(pieces: &[&mut Piece]) -> u64 {
     let pageable = pieces.iter().filter(|piece| !piece.pages.is_pinned());
     pageable.map(|piece| piece.pages.len() as u64).sum()
-}
-
-fn len_of(span: &Range<u64>) -> usize {
-    (span.end - span.start) as usize
 }

@@ -9,8 +9,8 @@ use std::thread;
 
 use memmap2::MmapMut;
 
-use super::len_of;
 use super::pages::{HostPages, map_huge, pin};
+use crate::device::memory::len_of;
 use crate::device::{Device, DeviceResult, Stream};
 use crate::sync::{Mutex, rank};
 

@@ -26,20 +26,30 @@ pub(super) fn allocate_guarded(core: &Core, routed: &RoutedRequest<'_>) -> Resul
             check_freed_on_home(shared, lane, routed.stream)?;
         }
     }
-    let (block, address) = core.take_or_grow(routed)?;
-    if let Err(error) = arm(shared, block, routed) {
-        if let Some(mut lane) = block.lane.lock() {
-            let (guards, memory) = lane.guards_mut();
-            guards.disarm(block.slot);
-            memory.forget_raw(address);
-            disown(lane, block.slot);
-        }
-        return Err(error.into());
-    }
-    Ok((block, address))
+    let taken = core.take_or_grow(routed)?;
+    arm_or_free(shared, taken, routed)?;
+    Ok(taken)
 }
 
-pub(super) fn arm(shared: &Shared, block: BlockRef, routed: &RoutedRequest<'_>) -> Result<()> {
+/// Queues the writing of a new block's guard bytes and its poison. If that fails, this frees the block.
+pub(super) fn arm_or_free(
+    shared: &Shared,
+    (block, address): Taken,
+    routed: &RoutedRequest<'_>,
+) -> Result<()> {
+    let armed = arm(shared, block, routed);
+    if armed.is_err()
+        && let Some(mut lane) = block.lane.lock()
+    {
+        let (guards, memory) = lane.guards_mut();
+        guards.disarm(block.slot);
+        memory.forget_raw(address);
+        disown(lane, block.slot);
+    }
+    armed
+}
+
+fn arm(shared: &Shared, block: BlockRef, routed: &RoutedRequest<'_>) -> Result<()> {
     // A sleep may have begun since the block was made, and would unmap it under the kernel.
     let _no_new_sleep = shared.sleep_barrier().enter();
     let Some(mut lane) = block.lane.lock() else { return Ok(()) };

@@ -36,7 +36,7 @@ fn make_block(
 ) -> Result<Option<Taken>> {
     let arrival = core.arrival.get_or_init(|| arrival);
     let growth = core.lock_growth();
-    let Some(mut lane) = core.open_dedicated_lane(&growth, true).lock() else { return Ok(None) };
+    let Some(mut lane) = core.open_dedicated_lane(&growth).lock() else { return Ok(None) };
     lane.orphan();
     let start = map_all(&mut lane, arrival)?;
 

@@ -243,9 +243,9 @@ impl Core {
     }
 
     /// A lane for one block, which the caller must make before it lets go of the growth lock.
-    fn open_dedicated_lane(&self, _: &GrowthGuard<'_>, is_imported: bool) -> LaneRef {
+    fn open_dedicated_lane(&self, _: &GrowthGuard<'_>) -> LaneRef {
         let memory = self.new_memory(Backing::Virtual, self.default_counters.clone());
-        let lane = Lane::open_dedicated(&self.shared, memory, is_imported);
+        let lane = Lane::open_dedicated(&self.shared, memory);
         self.add_lane(lane, Tenant::Pool);
         lane
     }

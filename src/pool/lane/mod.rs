@@ -65,8 +65,6 @@ enum Role {
     Dedicated {
         /// While a shrink waits for earlier work, the address beyond which new work is refused.
         new_end: Option<u64>,
-        /// The pages are another process's.
-        is_imported: bool,
     },
     Private(Box<PrivatePool>),
 }
@@ -146,12 +144,8 @@ impl Lane {
     }
 
     /// Like [`open_default`](Self::open_default), for a dedicated lane.
-    pub(crate) fn open_dedicated(
-        shared: &Arc<Shared>,
-        memory: Memory,
-        is_imported: bool,
-    ) -> LaneRef {
-        Self::open(shared, memory, Role::Dedicated { new_end: None, is_imported })
+    pub(crate) fn open_dedicated(shared: &Arc<Shared>, memory: Memory) -> LaneRef {
+        Self::open(shared, memory, Role::Dedicated { new_end: None })
     }
 
     /// An empty `pool` that a forked child sees in place of the lane `this`.
@@ -375,14 +369,15 @@ impl Lane {
         matches!(self.role, Role::Dedicated { .. })
     }
 
+    /// Whether the pages are another process's. Every other dedicated lane is for a growable block.
     pub(crate) fn is_imported(&self) -> bool {
-        matches!(self.role, Role::Dedicated { is_imported: true, .. })
+        self.is_dedicated() && !self.memory.is_resizable()
     }
 
     /// Fails if the block at `slot` has shrunk, or is shrinking, so that it no longer reaches the address `end`.
     #[inline]
     pub(crate) fn refuse_shrunk(&self, slot: Slot, end: u64) -> Result<()> {
-        let Role::Dedicated { new_end, .. } = self.role else { return Ok(()) };
+        let Role::Dedicated { new_end } = self.role else { return Ok(()) };
         let block = &self.memory[slot];
         let len = new_end.unwrap_or(block.end()) - block.address;
         if end > block.address + len {
@@ -392,7 +387,7 @@ impl Lane {
     }
 
     fn set_new_end(&mut self, end: Option<u64>) {
-        if let Role::Dedicated { new_end, .. } = &mut self.role {
+        if let Role::Dedicated { new_end } = &mut self.role {
             *new_end = end;
         }
     }

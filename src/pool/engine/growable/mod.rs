@@ -11,7 +11,7 @@ mod shrink;
 
 use super::allocate::Failure;
 use super::grow::explain;
-use super::{Core, Goal, GrowthGuard, disown, guard_checks, trim_orphans};
+use super::{Core, Goal, GrowthGuard, guard_checks, trim_orphans};
 use crate::device::{DeviceErrorKind, DeviceResult, PAGE, Stream};
 use crate::history::Stack;
 use crate::pool::lane::{BlockRef, Destination, Lane, LaneRef, RoutedRequest, Taken};
@@ -60,9 +60,9 @@ pub(crate) fn allocate(
     let request = shape(request, guarded);
     let region_len = Request { bytes: max, guarded: true, ..request }.len();
 
-    let (block, address) = with_room(core, request.len(), request, routed.stack, |growth| {
+    let taken = with_room(core, request.len(), request, routed.stack, |growth| {
         core.refuse_default_asleep()?;
-        let lane = core.open_dedicated_lane(growth, false);
+        let lane = core.open_dedicated_lane(growth);
         let taken = lane.lock().map_or(Ok(None), |mut lane| {
             lane.memory_mut().make_resizable();
             lane.first_region(LARGE, region_len)?;
@@ -75,11 +75,10 @@ pub(crate) fn allocate(
         }
         Ok(unless_out_of_memory(taken)?.flatten())
     })?;
-    if guarded && let Err(error) = guard_checks::arm(&core.shared, block, &routed) {
-        block.lane.lock().into_iter().for_each(|lane| disown(lane, block.slot));
-        return Err(error.into());
+    if guarded {
+        guard_checks::arm_or_free(&core.shared, taken, &routed)?;
     }
-    Ok((block, address))
+    Ok(taken)
 }
 
 /// Gives `block` the length of `request`. After a failure it has the length that it had.
