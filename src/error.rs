@@ -2,7 +2,8 @@
 
 use crate::device::DeviceError;
 use crate::report::{
-    Audit, Bytes, Corruption, Divergence, LeakReport, OutOfMemory, Overwritten, Retained, Work,
+    Audit, Bytes, Corruption, Divergence, Dropped, LeakReport, OutOfMemory, Overwritten, Retained,
+    Work,
 };
 
 /// The result of a graphpool call.
@@ -36,6 +37,10 @@ pub enum Error {
     /// Verification has found that a closure's work changes from one call to the next.
     #[error("{0}")]
     Diverged(Box<Divergence>),
+
+    /// A block that a graph [watches](crate::Graph::watch_inputs) has lost its last owner. Nothing has run.
+    #[error("{0}")]
+    InputDropped(Box<Dropped>),
 
     /// A tree's closure has used one of its inputs directly, as well as the copy that it was given, and has
     /// written to one of the two.

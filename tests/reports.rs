@@ -38,18 +38,26 @@ fn a_leak_in_both_directions() {
 }
 
 #[test]
-fn a_long_list_is_cut_short() {
+fn like_blocks_are_gathered() {
     let (alloc, stream, _filters) = set_up();
-    let pool = alloc.private_pool();
-    let _held = pool.capture(&stream, |_| {
-        (0..25).map(|_| alloc.allocate(1, &stream)).collect::<Result<Vec<_>, _>>()
+    let pool = alloc.private_pool_with(PoolOptions::default().name("decode"));
+    let _held = pool.capture_with(&stream, CaptureOptions::default().stacks(false), |_| {
+        let caches = (1..=25).map(|layer| alloc.allocate(layer, &stream));
+        caches.chain([alloc.allocate(100, &stream)]).collect::<Result<Vec<_>, _>>()
     });
-    let text = pool.check_live([]).unwrap_err().to_string();
-    assert_eq!(text.matches("allocated at").count(), 10);
-    assert!(
-        text.starts_with("25 blocks (25 B) are live") && text.ends_with("\n  and 15 more"),
-        "{text}"
-    );
+    insta::assert_snapshot!(pool.check_live([]).unwrap_err(), @r#"
+    26 blocks (425 B) are live in pool "decode" but are not accounted for
+      325 B in 25 blocks, allocated at tests/reports.rs:…
+      100 B at 0x…, allocated at tests/reports.rs:…
+    "#);
+}
+
+#[test]
+fn a_long_list_is_cut_short() {
+    let (alloc, _, _filters) = set_up();
+    let text = alloc.private_pool().check_live(1..=25).unwrap_err().to_string();
+    assert_eq!(text.matches("is in no live block").count(), 10);
+    assert!(text.ends_with("\n  and 15 more"), "{text}");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::pool::{Constant, Copies, Finished, Replayer};
-use crate::report::{Audit, Pinned, Upload};
+use crate::report::{Audit, Pinned, Upload, Use};
 use crate::{Buffer, Pool, Result, Stream};
 
 /// A CUDA graph, and its hold on the memory that it uses. It keeps none of its outputs alive.
@@ -39,6 +39,16 @@ impl Graph {
     /// to use. If the graph itself reads a block that is unwritten, overwritten or discarded, nothing runs.
     pub fn replay(&self, stream: &Stream) -> Result<()> {
         self.replayer.replay(stream, &Copies::default(), |_, _| ())
+    }
+
+    /// Makes a replay an [`Error::InputDropped`](crate::Error::InputDropped) once one of the graph's inputs has
+    /// lost its last owner. Its pin would keep it readable, but an owner that has replaced it expects the new one
+    /// to be read.
+    ///
+    /// The inputs are those of its [`pins`](Self::pins) that have an owner now, and that `is_input` accepts. That
+    /// is given the graph's first use of each, if the audit has found one. A later call replaces the choice.
+    pub fn watch_inputs(&mut self, is_input: impl FnMut(Option<&Use>) -> bool) {
+        self.replayer.watch_inputs(is_input);
     }
 
     /// What was found in the graph's nodes when its capture ended.

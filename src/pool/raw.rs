@@ -23,7 +23,7 @@ use super::engine::disown;
 use super::lane::{self, BlockUse, LaneGuard, LaneRef, directory};
 use super::memory::{Memory, Request, Slot};
 use super::{Kind, Recorder, RecorderOptions};
-use crate::{AddressProblem, Allocator, Buffer, Error, Pool, Result, Stream};
+use crate::{AddressProblem, Allocator, Buffer, Error, Pool, Result, Stream, WeakBuffer};
 
 /// Like [`Allocator::allocate`], but the block lives until its address is given to [`free`].
 #[inline]
@@ -80,6 +80,16 @@ pub fn share(address: u64) -> Result<Buffer> {
     let block = &lane.memory()[slot];
     let len = block.address + block.requested - address;
     Ok(Buffer::new(Some((lane.block_ref(slot), address)), len as usize))
+}
+
+/// One more owner of all of the live block that `address` points into, if there is one. A transient output is
+/// not found, since others may have the same bytes.
+pub fn block_at(address: u64) -> Option<Buffer> {
+    let mut lane = directory::lane_at(address)?.lock()?;
+    let slot = lane.memory_mut().occupying_at(address)?;
+    let block = WeakBuffer::of(&lane, slot)?;
+    drop(lane);
+    block.upgrade().filter(|block| block.span().contains(&address))
 }
 
 /// The address of `buffer` as one more owner of it, which is to be given to [`free`] like any other.

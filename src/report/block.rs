@@ -1,10 +1,15 @@
 //! One block, and where it came from.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::panic::Location;
-use std::path::Path;
 
-use super::{Bytes, own_source};
+use ahash::AHashMap;
+
+use super::{Bytes, Frame, list, own_source};
+
+/// A list of blocks shows about this many frames in all, so that it fits a screen.
+const SHOWN_FRAMES: usize = 12;
 
 /// A block, as a report describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,55 +26,41 @@ pub struct BlockInfo {
     pub stack: Vec<Frame>,
 }
 
-/// One call in a stack.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Frame {
-    /// The function's name, or its address if the program has been stripped.
-    pub function: String,
-    /// The source file, if the program has debug information.
-    pub file: Option<String>,
-    /// The line in that file.
-    pub line: Option<u32>,
-}
-
 impl BlockInfo {
     /// The file and the line of the code that asked for it. That is its [`site`](Self::site), unless it came
-    /// through the hook or the C ABI: then it is the first place in its stack that is not in cudarc or candle.
+    /// through the hook or the C ABI: then it is the first place in its stack that is in the user's own
+    /// source, or failing that, outside cudarc and candle.
     pub fn place(&self) -> (&str, u32) {
         let user = own_source(self.site).and_then(|_| Frame::of_user(&self.stack));
         user.and_then(|frame| Some((frame.path()?, frame.line?)))
             .unwrap_or((self.site.file(), self.site.line()))
     }
-}
 
-impl Frame {
-    /// The innermost frame that is not a framework's.
-    pub(super) fn of_user(stack: &[Self]) -> Option<&Self> {
-        stack.iter().find(|frame| {
-            let function = frame.function.trim_start_matches(['<', '&']);
-            // An inlined function may have a bare name, so its file has to speak for it.
-            let in_file = |folder| frame.file.as_ref().is_some_and(|file| file.contains(folder));
-            !["cudarc::", "candle_core::", "candle_nn::", "graphpool_", "cuMem"]
-                .iter()
-                .any(|name| function.starts_with(name))
-                && !function.contains(" as candle_core::")
-                && !["/cudarc-", "/candle-core", "/candle-nn"].into_iter().any(in_file)
-        })
+    fn is_hooked(&self) -> bool {
+        own_source(self.site).is_some_and(|file| file.starts_with("interop/hook/"))
     }
 
-    /// Its file, relative to the current folder if it is in there.
-    fn path(&self) -> Option<&str> {
-        let (file, here) = (self.file.as_deref()?, std::env::current_dir().unwrap_or_default());
-        Some(Path::new(file).strip_prefix(here).ok().and_then(Path::to_str).unwrap_or(file))
+    /// The frames that a report shows.
+    fn frames(&self) -> Vec<&Frame> {
+        if self.is_hooked() { Frame::landmarks(&self.stack) } else { self.stack.iter().collect() }
+    }
+
+    /// Writes where it was allocated, with at most `most` frames.
+    fn write_origin(&self, f: &mut fmt::Formatter<'_>, most: usize) -> fmt::Result {
+        match self.place() {
+            (file, _) if self.is_hooked() && file == self.site.file() => {
+                f.write_str("allocated through cudarc")?
+            }
+            (file, line) => write!(f, "allocated at {file}:{line}")?,
+        }
+        self.frames().iter().take(most).try_for_each(|frame| write!(f, "\n      {frame}"))
     }
 }
 
 impl fmt::Display for BlockInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (file, line) = self.place();
-        write!(f, "{} at {:#x}, allocated at {file}:{line}", Bytes(self.bytes), self.address)?;
-        write_stack(f, &self.stack)
+        write!(f, "{} at {:#x}, ", Bytes(self.bytes), self.address)?;
+        self.write_origin(f, usize::MAX)
     }
 }
 
@@ -77,9 +68,38 @@ pub(super) fn write_stack(f: &mut fmt::Formatter<'_>, stack: &[Frame]) -> fmt::R
     stack.iter().try_for_each(|frame| write!(f, "\n      {frame}"))
 }
 
-impl fmt::Display for Frame {
+/// Blocks that were allocated by the same code.
+struct Alike<'a> {
+    first: &'a BlockInfo,
+    count: usize,
+    bytes: u64,
+    shown_frames: usize,
+}
+
+impl fmt::Display for Alike<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.function)?;
-        self.path().zip(self.line).map_or(Ok(()), |(file, line)| write!(f, " ({file}:{line})"))
+        let Self { first, count, bytes, shown_frames } = *self;
+        match count {
+            1 => write!(f, "{} at {:#x}, ", Bytes(bytes), first.address)?,
+            _ => write!(f, "{} in {count} blocks, ", Bytes(bytes))?,
+        }
+        first.write_origin(f, shown_frames)
     }
+}
+
+/// Lists `blocks` with one entry for each piece of code that has allocated some, largest first.
+pub(super) fn list_blocks(f: &mut fmt::Formatter<'_>, blocks: &[BlockInfo]) -> fmt::Result {
+    let mut by_origin = AHashMap::new();
+    for block in blocks {
+        let origin = (block.place(), block.frames().into_iter().take(3).collect::<Vec<_>>());
+        let new = Alike { first: block, count: 0, bytes: 0, shown_frames: 0 };
+        let alike = by_origin.entry(origin).or_insert(new);
+        alike.count += 1;
+        alike.bytes += block.bytes;
+    }
+    let mut entries: Vec<_> = by_origin.into_values().collect();
+    entries.sort_by_key(|alike| (Reverse(alike.bytes), alike.first.address));
+    let shown_frames = (SHOWN_FRAMES / entries.len().max(1)).max(1);
+    entries.iter_mut().for_each(|alike| alike.shown_frames = shown_frames);
+    list(f, &entries)
 }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{BlockInfo, Bytes, Work, agree, list};
+use super::{BlockInfo, Bytes, Work, agree, list, list_blocks};
 
 /// How a pool's live blocks differ from those that were declared.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,7 +48,7 @@ impl fmt::Display for LeakReport {
         if let count @ 1.. = self.pending.len() {
             let (blocks, are) = (agree(count, "block", "blocks"), agree(count, "is", "are"));
             write!(f, "\nnote: {count} other {blocks} {are} not live, but freed and pending")?;
-            list(f, &self.pending)?;
+            list_blocks(f, &self.pending)?;
         }
         Work::note(self.work, f)
     }
@@ -66,7 +66,7 @@ impl LeakReport {
             }
             None => f.write_str("accounted for")?,
         }
-        list(f, &self.unaccounted)?;
+        list_blocks(f, &self.unaccounted)?;
         if self.graph.is_some() {
             let it = agree(count, "it", "them");
             write!(

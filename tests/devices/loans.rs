@@ -28,6 +28,43 @@ suite! {
         assert!(raw::free(a.address()).is_err());
     }
 
+    fn any_address_in_a_live_block_finds_all_of_it(rig: &Rig) {
+        let buffer = rig.buffer(1000);
+        let (start, end) = (buffer.address(), span(&buffer).end);
+        for address in [start, start + 7, end - 1] {
+            assert_eq!(span(&raw::block_at(address).unwrap()), start..end);
+        }
+        assert!(raw::block_at(end).is_none() && raw::block_at(0).is_none());
+        drop(buffer);
+        assert!(raw::block_at(start).is_none());
+    }
+
+    fn a_watched_input_that_is_dropped_stops_its_graph(rig: &Rig) {
+        let [replaced, scratch, gone, total] = [1, 2, 3, 0].map(|byte| rig.filled(KIB, byte));
+        let (mut graph, ()) = rig.pool.capture(&rig.stream, |_| {
+            scratch.fill(&rig.stream, 0)?;
+            total.copy_from(&rig.stream, &gone)?;
+            total.copy_from(&rig.stream, &replaced)
+        }).unwrap();
+        drop(gone);
+        graph.watch_inputs(|first_use| first_use.unwrap().node > 0);
+        drop(scratch);
+        graph.replay(&rig.stream).unwrap();
+
+        let address = replaced.address();
+        drop(replaced);
+        total.fill(&rig.stream, 9).unwrap();
+        for _ in 0..2 {
+            let Err(Error::InputDropped(report)) = graph.replay(&rig.stream) else { panic!("it has run") };
+            assert!(report.blocks.iter().map(|block| block.address).eq([address]), "{report}");
+            assert!(report.to_string().contains("node 2 (a copy)"), "{report}");
+        }
+        assert_holds(&total, &rig.stream, 9);
+        graph.watch_inputs(|_| false);
+        graph.replay(&rig.stream).unwrap();
+        assert_holds(&total, &rig.stream, 1);
+    }
+
     fn each_loan_is_an_owner_until_it_is_freed(rig: &Rig) {
         let buffer = rig.filled(KIB, 1);
         let (weak, view) = (buffer.downgrade(), buffer.view(8..24).unwrap());

@@ -106,9 +106,58 @@ suite! {
         let mut tree = GraphTree::new(&rig.alloc);
         (0..2000).for_each(|call| call_with_key(rig, &mut tree, call / 2));
         let before = tree.stats();
-        assert!(before.recordings <= 256 && before.uncaptured_for_cost >= 700, "{before:?}");
+        assert!(before.recordings <= 512 && before.uncaptured_for_cost >= 900, "{before:?}");
         (0..100).for_each(|_| call_with_key(rig, &mut tree, 5000));
         assert!(tree.stats().replays - before.replays >= 80, "{:?}", tree.stats());
+    }
+
+    fn with_little_credit_few_recordings_are_wasted(rig: &Rig) {
+        let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().credit(8).default_credit(99));
+        for request in 0..60 {
+            let cache = rig.buffer(8);
+            for position in 0..32 {
+                tree.step();
+                let append = |_| cache.fill(&rig.stream, position).map(|()| Vec::new());
+                tree.run(position, &rig.stream, None::<Buffer>, append).unwrap();
+                assert_holds(&cache, &rig.stream, position);
+            }
+            let stats = tree.stats();
+            assert!(stats.recordings <= 9 + request / 4 && stats.replays == 0, "{stats:?}");
+        }
+    }
+
+    fn with_little_credit_replays_earn_a_graph_for_every_key(rig: &Rig) {
+        let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().credit(8));
+        (0..40 * 16).for_each(|call| call_with_key(rig, &mut tree, call % 40));
+        assert_eq!(tree.stats().graphs, 40, "{:?}", tree.stats());
+    }
+
+    fn a_warm_up_loop_records_beyond_the_credit(rig: &Rig) {
+        let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().credit(0));
+        (0..60).for_each(|call| call_with_key(rig, &mut tree, call / 2));
+        tree.set_frozen(true);
+        (0..30).for_each(|key| call_with_key(rig, &mut tree, key));
+    }
+
+    fn an_excluded_key_loses_its_graphs_and_runs_uncaptured(rig: &Rig) {
+        let mut tree = GraphTree::new(&rig.alloc);
+        (0..8).for_each(|call| call_with_key(rig, &mut tree, call % 2));
+        tree.exclude(&0, "it talks to the host");
+        (0..8).for_each(|call| call_with_key(rig, &mut tree, call % 2));
+        let stats = tree.stats();
+        assert_eq!((stats.graphs, stats.uncaptured_on_request, stats.replays), (1, 4, 8));
+        tree.set_frozen(true);
+        let refused = tree.run(0, &rig.stream, None::<Buffer>, Ok).unwrap_err();
+        assert!(refused.to_string().contains("cannot be captured"), "{refused}");
+    }
+
+    fn a_first_run_can_be_repeated(rig: &Rig) {
+        let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().first_run_outside(true));
+        call_with_key(rig, &mut tree, 0);
+        tree.repeat_first_run(&0);
+        (0..4).for_each(|_| call_with_key(rig, &mut tree, 0));
+        let stats = tree.stats();
+        assert_eq!((stats.uncaptured_for_first_run, stats.warm_ups, stats.replays), (2, 1, 1));
     }
 
     fn the_budget_counts_host_memory(rig: &Rig) {

@@ -55,6 +55,7 @@ impl Tree {
         self.clock += 1;
         let key = &mut self.keys[call.key];
         key.calls += 1;
+        key.is_repeated = key.calls > 1 && key.last_used + 1 == self.clock;
         key.last_used = self.clock;
         for &index in &key.in_place {
             if let Some(input) = call.inputs.get_mut(index) {
@@ -151,6 +152,9 @@ impl Tree {
         if key.divergence.is_some() {
             return Err(give_up(Fallback::Divergence));
         }
+        if key.excluded.is_some() {
+            return Err(give_up(Fallback::Request));
+        }
         call.assign_roles(&self.path, &pool);
         call.join_aliases().map_err(|_| give_up(Fallback::Write))?;
 
@@ -181,9 +185,7 @@ impl Tree {
                     Fallback::Rerecording
                 })
             }
-            Some(_) if key.warm && !self.credit.allows_recording(key) => {
-                Decision::Uncaptured(Fallback::Cost)
-            }
+            _ if !self.credit.allows(key) => Decision::Uncaptured(Fallback::Cost),
             Some(parent) if key.warm => Decision::Record(parent, nearest),
             _ => Decision::WarmUp,
         })
@@ -283,7 +285,7 @@ impl Tree {
             self.warnings.runs_uncaptured(&mut self.keys[call.key], why);
         }
         if why == Fallback::Cost {
-            self.keys[call.key].waited += 1;
+            self.credit.refused(&mut self.keys[call.key]);
         }
         self.run_outside(call, body).inspect(|_| *why.counter(&mut self.stats) += 1)
     }
@@ -305,6 +307,7 @@ impl Tree {
             _ if key.divergence.is_some() => {
                 "the tree is frozen, and the closure does not do the same each time"
             }
+            _ if key.excluded.is_some() => "the tree is frozen, and the key cannot be captured",
             None => NEVER_RECORDED,
             Some(Mismatch::Input) => {
                 "the tree is frozen, and the inputs differ from those it recorded"

@@ -21,6 +21,8 @@ pub(super) struct Key {
     pub calls: u64,
     /// The tree's clock at the latest of those.
     pub last_used: u64,
+    /// The call before that one had this key too.
+    pub is_repeated: bool,
     /// The key has had its first run outside the pool, or does not need one.
     pub primed: bool,
     /// The key has had its warm-up inside the pool.
@@ -37,6 +39,8 @@ pub(super) struct Key {
     pub in_place: Vec<usize>,
     /// Present once verification has found that the key's work changes. It is then never captured again.
     pub divergence: Option<Box<Divergence>>,
+    /// Why the caller has asked for the key never to be captured, if it has.
+    pub excluded: Option<Box<str>>,
 }
 
 impl Keys {
@@ -59,6 +63,7 @@ impl Keys {
             name,
             calls: 0,
             last_used: 0,
+            is_repeated: false,
             primed,
             warm: false,
             too_large_from: None,
@@ -67,6 +72,7 @@ impl Keys {
             unrepaid: 0,
             in_place: Vec::new(),
             divergence: None,
+            excluded: None,
         })
     }
 

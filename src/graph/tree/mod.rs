@@ -22,7 +22,7 @@ mod rehearsals;
 mod verify;
 mod warnings;
 
-use std::fmt::Debug;
+use std::fmt::{Debug, Display};
 use std::hash::Hash;
 use std::panic::Location;
 
@@ -115,7 +115,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
             nodes: Nodes::default(),
             path: Path::default(),
             rehearsals: Rehearsals::default(),
-            credit: Credit::new(options.max_graphs),
+            credit: options.opening_credit(),
             warnings: Warnings::default(),
             work: Work::NotRun,
             options,
@@ -184,6 +184,24 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
         self.tree.keys[*self.keys.get(key)?].divergence.as_deref()
     }
 
+    /// Drops the graphs of `key`, and has its calls run uncaptured from now on, with `reason` for the warning. This
+    /// is for work that its caller has seen cannot be replayed. A key that the tree does not know is left so.
+    pub fn exclude(&mut self, key: &K, reason: impl Display) {
+        if let Some(&id) = self.keys.get(key) {
+            self.tree.keys[id].excluded = Some(reason.to_string().into());
+            self.tree.drop_key(id);
+        }
+    }
+
+    /// Has the next call with `key` that finds no graph run outside the pool, as
+    /// [`first_run_outside`](TreeOptions::first_run_outside) has the first. This is for a closure that may not
+    /// have made all its caches yet.
+    pub fn repeat_first_run(&mut self, key: &K) {
+        if let Some(&id) = self.keys.get(key) {
+            self.tree.keys[id].primed = false;
+        }
+    }
+
     /// Begins a new iteration: the next call starts from the root, and may overwrite any earlier output.
     ///
     /// Without this, a path ends only when all of its outputs have been dropped.
@@ -198,7 +216,7 @@ impl<K: Hash + Eq + Debug> GraphTree<K> {
         self.tree.path.end();
         self.keys.clear();
         self.tree.keys = Keys::default();
-        self.tree.credit = Credit::new(self.tree.options.max_graphs);
+        self.tree.credit = self.tree.options.opening_credit();
         self.tree.nodes = Nodes::default();
         self.tree.rehearsals = Rehearsals::default();
     }

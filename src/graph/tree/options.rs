@@ -1,5 +1,7 @@
 //! A tree's limits, and its account of what it has done.
 
+use super::credit::Credit;
+
 /// How to build a [`GraphTree`](crate::GraphTree).
 #[derive(Clone, Debug)]
 #[must_use]
@@ -9,6 +11,8 @@ pub struct TreeOptions {
     pub(super) max_bytes: u64,
     pub(super) max_rerecordings: usize,
     pub(super) max_path: usize,
+    /// `None` unless the user has chosen, since the default follows `max_graphs`.
+    pub(super) credit: Option<usize>,
     pub(super) verify_every: u64,
     pub(super) stacks: bool,
     pub(super) lenient: bool,
@@ -23,6 +27,7 @@ impl Default for TreeOptions {
             max_bytes: u64::MAX,
             max_rerecordings: 8,
             max_path: 256,
+            credit: None,
             verify_every: 128,
             stacks: true,
             lenient: false,
@@ -58,6 +63,22 @@ impl TreeOptions {
     /// The most calls in one path; 256 by default. Later ones run uncaptured until the path ends.
     pub fn max_path(self, max_path: usize) -> Self {
         Self { max_path, ..self }
+    }
+
+    /// How many graphs the tree records before any has repaid its cost by replaying; by default 256, or a
+    /// quarter of [`max_graphs`](Self::max_graphs) if that is more. Beyond that most calls run uncaptured,
+    /// until replays have earned more.
+    pub fn credit(self, recordings: usize) -> Self {
+        Self { credit: Some(recordings), ..self }
+    }
+
+    /// Like [`credit`](Self::credit), unless that has been chosen already. This is for a framework's own default.
+    pub fn default_credit(self, recordings: usize) -> Self {
+        Self { credit: self.credit.or(Some(recordings)), ..self }
+    }
+
+    pub(super) fn opening_credit(&self) -> Credit {
+        Credit::new(self.credit.unwrap_or((self.max_graphs / 4).max(256)), self.max_graphs)
     }
 
     /// How often a graph is verified in the long run; on every 128th call by default. Its first two replays
@@ -133,6 +154,8 @@ pub struct TreeStats {
     pub uncaptured_for_budget: u64,
     /// Calls that ran uncaptured because of [`TreeOptions::first_run_outside`].
     pub uncaptured_for_first_run: u64,
+    /// Calls that ran uncaptured because their key has been [excluded](crate::GraphTree::exclude).
+    pub uncaptured_on_request: u64,
 }
 
 /// Why a call runs uncaptured.
@@ -144,6 +167,7 @@ pub(super) enum Fallback {
     Rerecording,
     Path,
     Budget,
+    Request,
 }
 
 impl Fallback {
@@ -155,6 +179,7 @@ impl Fallback {
             Self::Rerecording => &mut stats.uncaptured_for_rerecording,
             Self::Path => &mut stats.uncaptured_for_path,
             Self::Budget => &mut stats.uncaptured_for_budget,
+            Self::Request => &mut stats.uncaptured_on_request,
         }
     }
 
@@ -162,7 +187,7 @@ impl Fallback {
         match self {
             Self::Divergence => "its closure does not do the same each time",
             Self::Cost => {
-                "too many graphs have been recorded and hardly replayed, so from now on a key has to recur first"
+                "more graphs are recorded only as replays repay those that have been; `TreeOptions::credit` allows more at once"
             }
             Self::Write => {
                 "an input that is neither fixed nor an output of this step is written, or partly overlaps another; make it fixed or read-only"
@@ -174,6 +199,7 @@ impl Fallback {
                 "too many calls have gone by with outputs held; call `step` between iterations"
             }
             Self::Budget => "its graph does not fit the tree's budget",
+            Self::Request => "it has been excluded",
         }
     }
 }

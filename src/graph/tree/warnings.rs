@@ -28,8 +28,9 @@ impl Warnings {
             return;
         }
         key.warned |= bit;
-        let reason = match &key.divergence {
-            Some(divergence) if why == Fallback::Divergence => divergence.to_string(),
+        let reason = match (&key.excluded, &key.divergence) {
+            (Some(reason), _) => reason.to_string(),
+            (None, Some(divergence)) => divergence.to_string(),
             _ => why.explanation().to_owned(),
         };
         if tracing::dispatcher::get_default(|dispatch| !dispatch.is::<NoSubscriber>()) {

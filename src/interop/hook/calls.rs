@@ -8,7 +8,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use cudarc::driver::sys::{CUresult, CUstream};
 
 use super::driver::Driver;
-use super::{LAST_ERROR, streams};
+use super::{LAST_ERROR, new_blocks, streams};
 use crate::device::Residence;
 use crate::{Error, Result, raw};
 
@@ -65,6 +65,7 @@ unsafe extern "C" fn graphpool_hook_allocate(
             return Ok(false);
         }
         let address = raw::allocate(&bound.allocator, bytes, &bound.stream)?;
+        new_blocks::note_allocation(address, bytes);
         // SAFETY: the caller has given a place for the result.
         unsafe { result.write(address) };
         Ok(true)
@@ -81,6 +82,7 @@ unsafe extern "C" fn graphpool_hook_free(address: u64, stream: CUstream) -> u32 
         // SAFETY: as in `graphpool_hook_allocate`.
         match unsafe { streams::bind(stream, Some(&device)) }? {
             Some(bound) if *bound.stream.device() == device => {
+                new_blocks::note_free(address);
                 raw::free_on(address, &bound.stream).map(|()| true)
             }
             _ => Err(Error::ForeignDevice),

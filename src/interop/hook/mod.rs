@@ -14,6 +14,7 @@
 
 mod calls;
 mod driver;
+mod new_blocks;
 mod streams;
 
 use std::cell::Cell;
@@ -21,7 +22,11 @@ use std::sync::OnceLock;
 
 use cudarc::driver::CudaContext;
 
+pub use new_blocks::NewBlocks;
+
 use crate::environment::{self, BadVariable};
+use crate::history::Stack;
+use crate::report::Frame;
 use crate::sync::per_thread;
 use crate::{Allocator, Error, Result, raw};
 
@@ -81,4 +86,10 @@ pub fn expect_hooked(address: u64) -> Result<()> {
 /// such as `CUDA_ERROR_OUT_OF_MEMORY`.
 pub fn take_error() -> Option<Error> {
     LAST_ERROR.try_with(Cell::take).ok().flatten()
+}
+
+/// The place in this thread's stack that a report would give as the user's: the innermost outside cudarc and
+/// candle, and if it can, in the program's own source. This reads debug information, and so is slow.
+pub fn caller() -> Option<Frame> {
+    Frame::of_user(&Stack::take().resolve()).cloned()
 }

@@ -157,7 +157,7 @@ impl Auditor<'_> {
         for (lane, words) in by_lane {
             let Some(mut lane) = lane.lock() else { continue };
             if lane.shared().device() == device {
-                self.resolve_in(&mut lane, words, &mut resolved.dangling);
+                self.resolve_in(&mut lane, contents, words, &mut resolved.dangling);
             } else {
                 resolved.unread.extend(words.iter().filter(|word| word.certain).map(Word::node));
             }
@@ -184,7 +184,13 @@ impl Auditor<'_> {
     }
 
     /// `words` ascend, and lie in the regions of `lane`.
-    fn resolve_in(&self, lane: &mut Lane, mut words: Vec<Word>, dangling: &mut Vec<Dangling>) {
+    fn resolve_in(
+        &self,
+        lane: &mut Lane,
+        contents: &Contents,
+        mut words: Vec<Word>,
+        dangling: &mut Vec<Dangling>,
+    ) {
         let is_own = lane.this() == self.pool.lane();
         if is_own && let Some(recording) = lane.recording_mut() {
             recording.add_freed_inputs(|span| {
@@ -203,7 +209,7 @@ impl Auditor<'_> {
                 is_alive |= if is_own {
                     keep_earlier_output(lane, slot, is_sure)
                 } else {
-                    self.pin(lane, slot, word, is_sure)
+                    self.pin(lane, slot, word, &contents.nodes[word.node()], is_sure)
                 };
             }
             if !is_alive {
@@ -244,14 +250,21 @@ impl Auditor<'_> {
 
     /// Pins an outside block, and says whether it was alive during the capture. If it was not, its bytes
     /// are there only because another graph happens to pin them.
-    fn pin(&self, lane: &mut Lane, slot: Slot, word: Word, is_sure: bool) -> bool {
+    fn pin(
+        &self,
+        lane: &mut Lane,
+        slot: Slot,
+        word: Word,
+        operation: &Operation,
+        is_sure: bool,
+    ) -> bool {
         let this = lane.block_ref(slot);
         let memory = lane.memory_mut();
         self.with_route(|route| {
             let block = &memory[slot];
             let was_alive = block.owners > 0 || block.is_transient() || route.has_pinned(this);
             route.pin(this, memory, if is_sure { Reason::Used } else { Reason::Possible });
-            route.update_pin(this, |pin| pin.note_word(word));
+            route.update_pin(this, |pin| pin.note_word(word, operation));
             was_alive
         })
     }

@@ -14,6 +14,7 @@ mod recorder;
 pub(super) mod replay;
 pub(super) mod uploads;
 mod verify;
+mod watched;
 
 pub use checkpoint::Checkpoint;
 pub(crate) use leak_check::Claim;

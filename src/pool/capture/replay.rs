@@ -7,6 +7,7 @@ use ahash::AHashMap;
 use rangemap::RangeSet;
 
 use super::LockedPool;
+use super::watched::WatchedInputs;
 use crate::Result;
 use crate::device::{Fence, RawGraph, Stream, Transfer};
 use crate::pool::buffer::{Buffer, WeakBuffer};
@@ -15,7 +16,7 @@ use crate::pool::guards::wait_for_poison;
 use crate::pool::lane::{BlockRef, BlockUse, LaneRef, Pin, PoolParts, Reason};
 use crate::pool::memory::{BlockId, Missing, Symbols};
 use crate::pool::private::{Inputs, Lease, PinnedBlock, RunLock, Writer};
-use crate::report::Pinned;
+use crate::report::{Pinned, Use};
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::Relaxed;
 
@@ -50,6 +51,7 @@ pub(crate) struct Replayer {
     growables: Vec<(BlockRef, u64)>,
     /// Those of `pins` that had an owner when the capture ended.
     owned_pins: Vec<WeakBuffer>,
+    watched: WatchedInputs,
     /// What the device's count of lost contents was when every pin was last found to be written.
     lost_contents: AtomicU64,
     /// This is dropped before the pool, which may be the last thing to hold the allocator.
@@ -103,6 +105,7 @@ impl Replayer {
             poisoned,
             growables,
             owned_pins,
+            watched: WatchedInputs::default(),
             lost_contents: AtomicU64::new(0),
             _lease: lease,
             pool,
@@ -132,6 +135,7 @@ impl Replayer {
         shared.device().check_stream(stream)?;
         stream.refuse_capture("replay a graph")?;
         shared.guard_log().poll()?;
+        self.watched.check(shared, self.name())?;
         let _no_new_sleep = shared.sleep_barrier().enter();
         if shared.sleep_barrier().has_sleepers() {
             self.refuse_asleep()?;
@@ -265,6 +269,17 @@ impl Replayer {
     /// Whether an outside block that the graph uses has lost its last owner since the capture.
     pub(crate) fn has_lost_an_input(&self) -> bool {
         !self.owned_pins.iter().all(WeakBuffer::is_alive)
+    }
+
+    /// Has replays fail once a pinned block that `is_input` accepts has lost its last owner.
+    pub(crate) fn watch_inputs(&mut self, mut is_input: impl FnMut(Option<&Use>) -> bool) {
+        self.watched = WatchedInputs::default();
+        for (&block, pin) in &self.pins {
+            let first_use = pin.first_use();
+            if is_input(first_use.as_ref()) {
+                self.watched.add(block, first_use);
+            }
+        }
     }
 
     /// The outside blocks that the graph keeps, largest first.

@@ -5,9 +5,10 @@ use std::num::NonZeroU64;
 use ahash::AHashMap;
 
 use super::reach::Reach;
-use crate::device::{CaptureId, Word};
+use crate::device::{CaptureId, Operation, Word};
 use crate::pool::lane::{Access, BlockRef, BlockUse};
 use crate::pool::memory::Memory;
+use crate::report::Use;
 use crate::sync::{Mutex, rank};
 
 /// Why a graph pins a block, from the weakest reason to the strongest.
@@ -30,6 +31,8 @@ pub(crate) struct Pin {
     may_read_unwritten: bool,
     /// The index of the first node that the audit has found to use the block, and whether it only writes.
     first_node: Option<(usize, bool)>,
+    /// The first word that the audit has found to point into the block, and what its node does.
+    first_use: Option<(Word, Operation)>,
     /// The audit has found a node that may read outside `written`.
     points_at_unwritten: bool,
     /// Only for a block that can change its length.
@@ -61,13 +64,23 @@ impl Pin {
     }
 
     /// Notes a word that the audit has found to point into the block.
-    pub(crate) fn note_word(&mut self, word: Word) {
+    pub(crate) fn note_word(&mut self, word: Word, operation: &Operation) {
+        if self.first_use.as_ref().is_none_or(|(first, _)| word.node() < first.node()) {
+            self.first_use = Some((word, operation.clone()));
+        }
         // If one node both reads and writes the block, the read sorts first.
         let node = (word.node(), word.written);
         self.first_node = Some(self.first_node.map_or(node, |first| first.min(node)));
         let (from, to) = self.written;
         self.points_at_unwritten |= !word.written && !(from..to).contains(&word.value);
         self.reach.iter_mut().for_each(|reach| reach.note_address(word.value));
+    }
+
+    /// `None` if the block is pinned only because the capture was told of it.
+    pub(crate) fn first_use(&self) -> Option<Use> {
+        let (word, operation) = self.first_use.as_ref()?;
+        let parameter = word.parameter.map(usize::from);
+        Some(Use { node: word.node(), operation: operation.to_string(), parameter })
     }
 
     /// Whether the graph is known to write some of the block before it reads any.
@@ -114,6 +127,7 @@ impl Pins {
                 written: (0, 0),
                 may_read_unwritten: false,
                 first_node: None,
+                first_use: None,
                 points_at_unwritten: false,
                 reach: memory.is_resizable().then(Box::default),
                 run: None,
