@@ -3,17 +3,21 @@
 //!
 //! The hook is chosen as a process starts, so this runs itself once for each way and round.
 
-#[path = "../examples/llama/model.rs"]
-mod model;
+#[path = "../tests/common/mod.rs"]
+mod common;
 
 use std::process::{Command, ExitCode};
 use std::time::Instant;
 
 use candle_core::cuda::cudarc::driver::{result, sys};
 use candle_core::{DType, Device, Error, Result};
+use common::median;
+use common::steps::Steps;
+use common::stock::{config, with};
+use common::weights::Weights;
 use graphpool::CaptureOptions;
 use graphpool_candle::Graphs;
-use model::{Config, Llama, Precision, State};
+use graphpool_candle::llama::{Config, Model};
 
 /// How much faster than plain candle it must be with the hook, and with our graphs.
 const TARGETS: [(&str, f64); 2] = [("hooked", 1.08), ("graphs", 3.0)];
@@ -28,7 +32,7 @@ const WAYS: [(&str, &str, &str); 5] = [
 ];
 
 const BATCHES: [usize; 3] = [1, 8, 32];
-const STEPS: usize = 200;
+const STEPS: usize = 120;
 const ROUNDS: usize = 5;
 
 /// Milliseconds a step for each batch size, milliseconds to capture all three, and MiB.
@@ -84,12 +88,7 @@ fn main() -> Result<ExitCode> {
     Ok(code)
 }
 
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
-}
-
-type Step<'a> = Box<dyn Fn() -> Result<()> + 'a>;
+type Step = Box<dyn Fn(&Steps) -> Result<()>>;
 
 fn measure(way: &str) -> Result<Figures> {
     let device = Device::new_cuda(0)?;
@@ -105,11 +104,21 @@ fn measure(way: &str) -> Result<Figures> {
     let empty = used()?;
     let pool = driver_pool(stream.context().cu_device(), matches!(way, "threshold" | "nodes"))
         .map_err(Error::wrap)?;
-    let model = Llama::random(Config::new(8, 1024), Precision::Dense(DType::BF16), 256, &device)?;
-    let states: Vec<_> =
-        BATCHES.iter().map(|&batch| model.new_state(batch)).collect::<Result<_>>()?;
+    let dimensions = serde_json::json!({
+        "vocab_size": 8192, "hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8,
+        "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 64,
+    });
+    let config = Config::from_json(&with(config("llama"), dimensions).to_string())?;
+    let model = Model::new(config, &Weights::default().builder(DType::BF16, &device))?;
+    let mut states: Vec<_> =
+        BATCHES.iter().map(|&batch| Steps::new(&model, batch)).collect::<Result<_>>()?;
+    // Without the hook a cache moves as it grows, which no graph could follow.
+    for state in &mut states {
+        (0..STEPS).try_for_each(|_| state.advance())?;
+        state.restart()?;
+    }
     // Kernels are loaded by now, so that no way's capture is charged for that.
-    states.iter().try_for_each(|state| model.step(state).map(drop))?;
+    states.iter().try_for_each(|state| state.step().map(drop))?;
     device.synchronize()?;
     // Loading has left its temporaries in whichever pool served it.
     alloc.trim().map_err(Error::wrap)?;
@@ -119,56 +128,52 @@ fn measure(way: &str) -> Result<Figures> {
     let start = Instant::now();
     let options = CaptureOptions::default().transient(true);
     let graphs = (way == "graphs").then(|| Graphs::with_options(&device, options)).transpose()?;
-    let mut steps: Vec<Step<'_>> = Vec::new();
+    let mut steps: Vec<Step> = Vec::new();
     for state in &states {
         steps.push(match &graphs {
             Some(graphs) => {
-                let (graph, logits) = graphs.capture("step", || model.step(state))?;
-                Box::new(move || graph.replay().and_then(|()| logits.lend().map(drop)))
+                let (graph, logits) = graphs.capture("step", || state.step())?;
+                Box::new(move |_| graph.replay().and_then(|()| logits.lend().map(drop)))
             }
-            None if way == "nodes" => capture_with_memory_nodes(&model, state, &device)?,
-            None => Box::new(|| model.step(state).map(drop)),
+            None if way == "nodes" => capture_with_memory_nodes(state, &device)?,
+            None => Box::new(|state| state.step().map(drop)),
         });
     }
     // A graph is uploaded, and given its memory nodes' memory, at its first launch.
-    steps.iter().try_for_each(|step| step())?;
+    steps.iter().zip(&states).try_for_each(|(step, state)| step(state))?;
     device.synchronize()?;
     let mut figures = [0.0, 0.0, 0.0, start.elapsed().as_secs_f64() * 1e3, 0.0];
 
-    for (index, (state, step)) in states.iter().zip(&steps).enumerate() {
-        model.prefill(state, &model::prompts(&model, &[1], BATCHES[index])?)?;
+    for (index, (state, step)) in states.iter_mut().zip(&steps).enumerate() {
         let time = |_| {
             let start = Instant::now();
-            step()?;
+            state.advance()?;
+            step(state)?;
             // A server has to see each token.
             state.tokens.to_vec2::<u32>().map(|_| start.elapsed().as_secs_f64() * 1e3)
         };
         figures[index] = median((0..STEPS).map(time).collect::<Result<_>>()?);
-        step()?;
+        step(state)?;
         figures[4] = figures[4].max(used()? - empty);
     }
     Ok(figures)
 }
 
 /// What engines on candle do today.
-fn capture_with_memory_nodes<'a>(
-    model: &Llama,
-    state: &State,
-    device: &Device,
-) -> Result<Step<'a>> {
+fn capture_with_memory_nodes(state: &Steps, device: &Device) -> Result<Step> {
     let device = device.as_cuda_device()?;
     let (stream, _cached_uploads) = (device.cuda_stream(), device.enable_cuda_graph_htod_cache());
-    let logits = model.step(state)?;
+    let logits = state.step()?;
     stream
         .begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)
         .map_err(Error::wrap)?;
-    logits.slice_set(&model.step(state)?, 0, 0)?;
+    logits.slice_set(&state.step()?, 0, 0)?;
     let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = stream
         .end_capture(flags)
         .map_err(Error::wrap)?
         .ok_or_else(|| Error::msg("the graph is empty"))?;
-    Ok(Box::new(move || {
+    Ok(Box::new(move |_| {
         let _written = &logits;
         graph.launch().map_err(Error::wrap)
     }))

@@ -1,35 +1,55 @@
 //! CUDA graphs for candle as it is released.
 //!
-//! Linking this crate makes every CUDA tensor come from [graphpool]. [`Graphs`] then captures and replays
-//! closures of candle code, and [`Tree`] does so on demand.
+//! Linking this crate makes every CUDA tensor come from [graphpool]. A [`Tree`] then runs closures of candle code
+//! from graphs where it can, and uncaptured where it cannot. That includes every device but a GPU.
 //!
-//! ```no_run
+//! ```
 //! use candle_core::{Device, Tensor};
-//! use graphpool_candle::Graphs;
 //!
-//! let device = Device::new_cuda(0)?;
-//! let graphs = Graphs::new(&device)?;
-//! let input = Tensor::new(&[0f32, 0.0], &device)?;
-//! let (graph, output) = graphs.capture("double", || input.affine(2.0, 0.0))?;
-//!
-//! input.slice_set(&Tensor::new(&[1f32, 2.0], &device)?, 0, 0)?;
-//! graph.replay()?;
-//! assert_eq!(output.lend()?.to_vec1::<f32>()?, [2.0, 4.0]);
+//! let device = Device::cuda_if_available(0)?;
+//! let mut tree = graphpool_candle::Tree::new(&device)?;
+//! let input = Tensor::new(&[1f32, 2.0], &device)?;
+//! let outputs = tree.run("double", [&input], |inputs| Ok(vec![(&inputs[0] * 2.0)?]))?;
+//! assert_eq!(outputs[0].lend()?.to_vec1::<f32>()?, [2.0, 4.0]);
 //! # Ok::<(), candle_core::Error>(())
 //! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Run any closure | [`Tree`] |
+//! | Serve batches that change size | [`Buckets`] |
+//! | Capture and replay by hand | [`Graphs`] |
+//! | Decode from graphs | [`KvCache`], [`Rotary`] and [`Sampler`], or all of [`llama`] |
+//! | Train from graphs | [`AdamW`] or [`SGD`] |
 
 mod bridge;
+mod buckets;
+mod closure;
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+mod cuda;
+mod decode;
+mod error;
+mod gradients;
 mod graphs;
+mod journal;
+pub mod llama;
+mod loans;
+mod optim;
 mod output;
 mod tree;
 
-pub use bridge::{cause, install};
+pub use bridge::install;
+pub use buckets::Buckets;
+pub use decode::{Angles, CacheShape, CacheStep, KvCache, Rotary, Sampler, Sampling};
+pub use error::cause;
 pub use graphpool;
 pub use graphs::{Graph, Graphs};
+pub use optim::{AdamW, SGD};
 pub use output::{Output, Tensors};
 pub use tree::{Input, Tree};
 
-/// Compiles the examples in the manual.
+/// Runs the examples in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/candle.md")]
+#[doc = include_str!("../../docs/candle-parts.md")]
 struct Manual;

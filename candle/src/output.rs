@@ -6,39 +6,90 @@ use std::sync::Arc;
 use candle_core::{DType, Result, Shape, Tensor};
 use graphpool::{Buffer, Claims, Outputs};
 
-use crate::bridge::{Bridge, theirs};
+use crate::bridge::{Bridge, Form};
+use crate::error::theirs;
+use crate::loans;
 
 /// A tensor that a graph writes. Asking for it fails before the graph's first replay, and after a replay
 /// that has overwritten it.
 #[derive(Clone)]
 pub struct Output {
-    pub(crate) buffer: Buffer,
-    pub(crate) shape: Shape,
-    pub(crate) dtype: DType,
-    pub(crate) bridge: Arc<Bridge>,
+    shape: Shape,
+    place: Place,
+}
+
+#[derive(Clone)]
+enum Place {
+    /// On a device that has no graphs.
+    Tensor(Tensor),
+    Gpu(OnGpu),
+}
+
+/// A tensor as graphpool sees it.
+#[derive(Clone)]
+pub(crate) struct OnGpu {
+    pub buffer: Buffer,
+    pub form: Form,
+    pub bridge: Arc<Bridge>,
+}
+
+impl OnGpu {
+    pub(crate) fn of(tensor: &Tensor, bridge: &Arc<Bridge>) -> Result<Self> {
+        Ok(Self { buffer: bridge.share(tensor)?, form: Form::of(tensor), bridge: bridge.clone() })
+    }
+
+    /// A copy, and the buffer that has its bytes.
+    #[track_caller]
+    fn copy(&self) -> Result<(Tensor, Buffer)> {
+        let Self { buffer, form, bridge } = self;
+        let copy = bridge.allocator().copy_out(buffer, bridge.stream()).map_err(theirs)?;
+        Ok((bridge.lend(&copy, form)?, copy))
+    }
 }
 
 impl Output {
-    pub(crate) fn of(tensor: &Tensor, bridge: &Arc<Bridge>) -> Result<Self> {
-        Ok(Self {
-            buffer: bridge.share(tensor)?,
-            shape: tensor.shape().clone(),
-            dtype: tensor.dtype(),
-            bridge: bridge.clone(),
-        })
+    pub(crate) fn from_gpu(tensor: OnGpu) -> Self {
+        Self { shape: Shape::from(&tensor.form.dims[..]), place: Place::Gpu(tensor) }
     }
 
-    /// The tensor itself, with no copy. It is not checked again, so the next replay may change it.
+    pub(crate) fn from_tensor(tensor: Tensor) -> Self {
+        Self { shape: tensor.shape().clone(), place: Place::Tensor(tensor) }
+    }
+
+    pub(crate) fn on_gpu(&self) -> Option<&OnGpu> {
+        match &self.place {
+            Place::Tensor(_) => None,
+            Place::Gpu(tensor) => Some(tensor),
+        }
+    }
+
+    /// The latest result, to be read. No replay changes it.
+    ///
+    /// A later [`Graphs::capture`](crate::Graphs::capture) refuses to use it, since that could mean either
+    /// [`copy`](Self::copy) or [`live_view`](Self::live_view).
+    #[track_caller]
     pub fn lend(&self) -> Result<Tensor> {
-        self.bridge.lend(&self.buffer, &self.shape, self.dtype)
+        let Some(tensor) = self.on_gpu() else { return self.copy() };
+        let (copy, buffer) = tensor.copy()?;
+        loans::note(&buffer);
+        Ok(copy)
     }
 
-    /// A copy of the tensor, which no replay changes.
+    /// A copy of the latest result, which no replay changes, for any use.
     #[track_caller]
     pub fn copy(&self) -> Result<Tensor> {
-        let copy =
-            self.bridge.allocator.copy_out(&self.buffer, &self.bridge.stream).map_err(theirs)?;
-        self.bridge.lend(&copy, &self.shape, self.dtype)
+        match &self.place {
+            Place::Tensor(tensor) => tensor.force_contiguous(),
+            Place::Gpu(tensor) => Ok(tensor.copy()?.0),
+        }
+    }
+
+    /// The graph's own bytes, with no copy. They are checked only now, and any later replay may change them.
+    pub fn live_view(&self) -> Result<Tensor> {
+        match &self.place {
+            Place::Tensor(tensor) => Ok(tensor.clone()),
+            Place::Gpu(OnGpu { buffer, form, bridge }) => bridge.lend(buffer, form),
+        }
     }
 
     /// The tensor's shape.
@@ -48,19 +99,22 @@ impl Output {
 
     /// The tensor's type.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        match &self.place {
+            Place::Tensor(tensor) => tensor.dtype(),
+            Place::Gpu(tensor) => tensor.form.dtype,
+        }
     }
 }
 
 impl Outputs for Output {
     fn claim(&self, claims: &mut Claims) {
-        self.buffer.claim(claims);
+        self.on_gpu().map(|tensor| &tensor.buffer).claim(claims);
     }
 }
 
 impl fmt::Debug for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Output({:?}, {:?})", self.shape, self.dtype)
+        write!(f, "Output({:?}, {:?})", self.shape, self.dtype())
     }
 }
 

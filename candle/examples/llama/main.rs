@@ -1,134 +1,139 @@
-//! Generates tokens at several batch sizes from graphs in one pool, and checks them against uncaptured runs.
+//! Answers prompts with a model of the Llama family. Requests join and leave one batch, which runs from graphs.
 #![forbid(unsafe_code)]
 
-mod model;
+mod hub;
+mod printer;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
+use std::sync::mpsc::{Receiver, channel};
+use std::time::{Duration, Instant};
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result};
 use clap::Parser;
-use graphpool::CaptureOptions;
-use graphpool_candle::Graphs;
-use model::{Config, Llama, Precision, State};
+use graphpool_candle::Sampling;
+use graphpool_candle::llama::{Engine, EngineOptions, Model, Request, Tokenizer};
+use printer::Printer;
 
-/// Decodes greedily with a Llama-style model, from CUDA graphs.
+const SAMPLE_PROMPTS: [&str; 3] = [
+    "What is the capital of France?",
+    "Name three colours.",
+    "What does a GPU do, in one sentence?",
+];
+
+/// Answers prompts with a Llama, Qwen or SmolLM2 model, from CUDA graphs if there is a GPU.
 #[derive(Parser)]
 struct Args {
-    /// A folder with config.json and .safetensors files [default: random weights, 8 layers of 1,024]
-    folder: Option<PathBuf>,
-    /// The batch sizes to capture
-    #[arg(long, value_delimiter = ',', default_value = "1,4,16", value_parser = clap::value_parser!(u16).range(1..))]
-    batches: Vec<u16>,
-    /// The prompt, as token ids
-    #[arg(long, value_delimiter = ',', default_value = "1,2,3,4")]
-    prompt: Vec<u32>,
-    /// How many tokens to generate
-    #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u16).range(1..))]
-    tokens: u16,
-    /// The type to compute in: bf16, f16 or f32
-    #[arg(long, default_value = "bf16")]
-    dtype: DType,
-    /// Hold the weights in 8 bits, and compute in f32
-    #[arg(long, conflicts_with = "dtype")]
-    quantize: bool,
+    /// A checkpoint's folder, or its name on the Hugging Face hub
+    #[arg(default_value = hub::DEFAULT_MODEL)]
+    model: String,
+    /// A prompt; give this once for each [default: three samples]
+    #[arg(short, long, allow_hyphen_values = true)]
+    prompt: Vec<String>,
+    /// Also take a prompt from each line of standard input, as it arrives
+    #[arg(long)]
+    stdin: bool,
+    /// Continue each prompt as it is, without the model's chat template
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens in each answer
+    #[arg(long, default_value_t = 128)]
+    tokens: usize,
+    /// The most prompts to answer at once
+    #[arg(long, default_value_t = 16)]
+    batch: usize,
+    /// How freely to choose tokens; 0 always takes the likeliest
+    #[arg(long, default_value_t = 0.0)]
+    temperature: f64,
+    /// Choose only among this many of the likeliest tokens
+    #[arg(long)]
+    top_k: Option<usize>,
+    /// Makes the choices the same in each run
+    #[arg(long)]
+    seed: Option<u64>,
+    /// The type to compute in: bf16, f16 or f32 [default: bf16 on a GPU, and f32 otherwise]
+    #[arg(long)]
+    dtype: Option<DType>,
+}
+
+impl Args {
+    fn sampling(&self, request: u64) -> Sampling {
+        let sampling = Sampling::temperature(self.temperature);
+        let sampling = self.top_k.map_or(sampling, |k| sampling.top_k(k));
+        self.seed.map_or(sampling, |seed| sampling.seed(seed.wrapping_add(request)))
+    }
+
+    /// The prompts, as they arrive.
+    fn prompts(&self) -> Receiver<std::io::Result<String>> {
+        let (sender, receiver) = channel();
+        let (mut given, reads_lines) = (self.prompt.clone(), self.stdin);
+        if given.is_empty() && !reads_lines {
+            given = SAMPLE_PROMPTS.map(str::to_owned).into();
+        }
+        given.into_iter().for_each(|prompt| _ = sender.send(Ok(prompt)));
+        if reads_lines {
+            let is_prompt = |line: &std::io::Result<String>| {
+                !line.as_ref().is_ok_and(|line| line.trim().is_empty())
+            };
+            std::thread::spawn(move || {
+                std::io::stdin().lines().filter(is_prompt).try_for_each(|line| sender.send(line))
+            });
+        }
+        receiver
+    }
 }
 
 fn main() -> ExitCode {
-    run(&Args::parse()).map_or_else(
-        |error| {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    run(&Args::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error}");
+        ExitCode::FAILURE
+    })
 }
 
-fn run(args: &Args) -> Result<()> {
-    let device = Device::new_cuda(0)?;
-    let alloc = graphpool_candle::install(&device)?;
-    generate(args, &device)?;
+fn run(args: &Args) -> Result<ExitCode> {
+    args.sampling(0).check()?;
+    let device = Device::cuda_if_available(0)?;
+    let folder = hub::folder_of(&args.model)?;
+    let model = Model::open(&folder, args.dtype.unwrap_or(device.bf16_default_to_f32()), &device)?;
+    let tokenizer = Tokenizer::open(&folder)?;
+    let mut engine = Engine::new(model, EngineOptions::default().max_batch(args.batch))?;
 
-    alloc.verify().and_then(|()| alloc.trim()).map_err(candle_core::Error::wrap)?;
-    println!(
-        "With the model and its graphs dropped, {} bytes are reserved.",
-        alloc.stats().reserved_bytes
+    let (prompts, mut printer) = (args.prompts(), Printer::new(&tokenizer));
+    let (mut requests, mut tokens, mut busy, mut code) = (0, 0, Duration::ZERO, ExitCode::SUCCESS);
+    loop {
+        // With nothing to do, wait for a prompt. Otherwise take only those that have come.
+        let prompt = if engine.is_idle() { prompts.recv().ok() } else { prompts.try_recv().ok() };
+        if let Some(prompt) = prompt {
+            requests += 1;
+            let submitted = prompt.map_err(Into::into).and_then(|prompt| {
+                let is_chat = tokenizer.has_chat_template() && !args.raw;
+                let tokens = if is_chat {
+                    tokenizer.encode_chat(&prompt)
+                } else {
+                    tokenizer.encode(&prompt)
+                }?;
+                let id = engine
+                    .submit(Request::new(tokens, args.tokens).sampling(args.sampling(requests)))?;
+                printer.begin(id, &prompt)
+            });
+            // One bad prompt is no reason to drop the others.
+            if let Err(error) = submitted {
+                eprintln!("error: prompt {requests}: {error}");
+                code = ExitCode::FAILURE;
+            }
+        } else if engine.is_idle() {
+            break;
+        } else {
+            let start = Instant::now();
+            let events = engine.step()?;
+            busy += start.elapsed();
+            tokens += events.len();
+            events.into_iter().try_for_each(|event| printer.add(event))?;
+        }
+    }
+    let stats = engine.stats();
+    eprintln!(
+        "{tokens} tokens in {busy:.2?} on {device:?}, with {} replays of {} graphs",
+        stats.replays, stats.graphs
     );
-    Ok(())
-}
-
-fn generate(args: &Args, device: &Device) -> Result<()> {
-    let precision = if args.quantize { Precision::Quantized } else { Precision::Dense(args.dtype) };
-    let capacity = (args.prompt.len() + usize::from(args.tokens)).next_multiple_of(64);
-    let model = match &args.folder {
-        Some(folder) => Llama::load(folder, precision, capacity, device)?,
-        None => Llama::random(Config::new(8, 1024), precision, capacity, device)?,
-    };
-    if let Some(token) =
-        args.prompt.iter().find(|&&token| token as usize >= model.config.vocab_size)
-    {
-        bail!(
-            "the prompt has token {token}, but the vocabulary has only {}",
-            model.config.vocab_size
-        );
-    }
-
-    let graphs = Graphs::with_options(device, CaptureOptions::default().transient(true))?;
-    let mut captured = Vec::new();
-    for &batch in &args.batches {
-        let state = model.new_state(batch.into())?;
-        let (graph, logits) = graphs.capture(format!("batch {batch}"), || model.step(&state))?;
-        if !graph.audit().is_clean() {
-            bail!("{}", graph.audit());
-        }
-        captured.push((state, graph, logits));
-    }
-    let mebibytes = graphs.pool().stats().reserved_bytes >> 20;
-    println!("{} graphs share a pool of {mebibytes} MiB.", captured.len());
-
-    for (state, graph, logits) in &captured {
-        let uncaptured = decode(args, &model, state, || model.step(state))?;
-        let replayed = decode(args, &model, state, || graph.replay().and_then(|()| logits.copy()))?;
-        if (&replayed.tokens, &replayed.logits) != (&uncaptured.tokens, &uncaptured.logits) {
-            bail!("{}: the replays differ from the uncaptured run", graph.name());
-        }
-        println!(
-            "{}: {:.2} ms a step, and {:.2} uncaptured, with equal tokens and logits\n  {:?}",
-            graph.name(),
-            replayed.milliseconds,
-            uncaptured.milliseconds,
-            replayed.tokens[0]
-        );
-    }
-    Ok(())
-}
-
-struct Decoded {
-    /// By sequence.
-    tokens: Vec<Vec<u32>>,
-    logits: Vec<f32>,
-    milliseconds: f64,
-}
-
-/// Runs the prompt uncaptured, and then has `step` generate the rest.
-fn decode(
-    args: &Args,
-    model: &Llama,
-    state: &State,
-    step: impl Fn() -> Result<Tensor>,
-) -> Result<Decoded> {
-    let prompts = model::prompts(model, &args.prompt, state.tokens.dim(0)?)?;
-    let mut logits = vec![model.prefill(state, &prompts)?];
-    let mut tokens = vec![state.tokens.copy()?];
-    prompts.device().synchronize()?;
-
-    let start = Instant::now();
-    for _ in 1..args.tokens {
-        logits.push(step()?);
-        tokens.push(state.tokens.copy()?);
-    }
-    let tokens = Tensor::cat(&tokens, 1)?.to_vec2()?;
-    let milliseconds = start.elapsed().as_secs_f64() * 1e3 / f64::from((args.tokens - 1).max(1));
-    Ok(Decoded { tokens, logits: Tensor::cat(&logits, 0)?.flatten_all()?.to_vec1()?, milliseconds })
+    Ok(code)
 }
