@@ -21,7 +21,8 @@ fn a_leak_in_both_directions() {
     let (input, mut stash) = (alloc.allocate(100, &stream).unwrap(), Vec::new());
     let options = CaptureOptions::default().name("batch 8").stacks(false);
     let error = pool.capture_with(&stream, options, |_| {
-        stash.extend([alloc.allocate(1536, &stream)?, alloc.allocate(32 << 20, &stream)?]);
+        stash.push(alloc.allocate(1536, &stream)?);
+        stash.push(alloc.allocate(32 << 20, &stream)?);
         Ok(Claims::from_iter([input.address(), input.address() + 8, input.address() + 512]))
     });
     insta::assert_snapshot!(error.unwrap_err(), @r#"

@@ -6,7 +6,7 @@ use std::hash::Hash;
 use candle_core::{Device, Result, Tensor, bail};
 use graphpool::{TreeOptions, TreeStats};
 
-use crate::{Output, Tree};
+use crate::{Input, Output, Tree};
 
 /// A set of graphs with one for each key, bucket of batch sizes and shape of the other dimensions.
 ///
@@ -78,7 +78,9 @@ impl<K: Hash + Eq + Debug> Buckets<K> {
         let padded = inputs.iter().map(pad).collect::<Result<Vec<_>>>()?;
 
         self.tree.step();
-        let outputs = self.tree.run(key, &padded, body)?;
+        let arguments =
+            padded.iter().zip(&inputs).map(|(padded, input)| Input::in_place_of(padded, input));
+        let outputs = self.tree.run(key, arguments, body)?;
         let unpad = |output: &Output| match output.shape().dims().first() {
             Some(&len) if len == rows => output.copy()?.narrow(0, 0, batch),
             _ => bail!(
@@ -86,7 +88,7 @@ impl<K: Hash + Eq + Debug> Buckets<K> {
             ),
         };
         let results = outputs.iter().map(unpad).collect();
-        // The closure may have written to an input. candle can do so only to a contiguous one.
+        // The closure may have written to an input.
         for (input, padded) in inputs.iter().zip(&padded) {
             if rows > batch && input.is_contiguous() {
                 input.slice_set(&padded.narrow(0, 0, batch)?, 0, 0)?;

@@ -19,14 +19,14 @@ pub(crate) struct Rules {
     /// The handle for its products, unless that is the device's own.
     pub blas: Option<Arc<Blas>>,
     pub writes: Writes,
-    /// Whether to fill in [`Seen::kept_blocks`].
-    pub lists_kept_blocks: bool,
 }
 
 /// What becomes of a closure's writes to tensors that are older than it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Writes {
     Ignored,
+    /// They go into [`Seen::writes`].
+    Listed,
     /// They go into [`Seen::journal`].
     Journalled,
     /// Likewise, but setting a variable is an error.
@@ -39,9 +39,22 @@ pub(crate) struct Seen {
     pub host_call: Option<HostCall>,
     /// The generators that it has drawn on. Keep them for as long as a graph of it may run.
     pub generators: Vec<Arc<Generator>>,
-    /// The size of each tensor that it has made, and has neither dropped nor returned.
+    /// The size of each tensor that it has made and not dropped, unless its writes have been ignored.
     pub kept_blocks: Vec<u64>,
+    /// Where each write has begun.
+    pub writes: Vec<(u64, Write)>,
     pub journal: Journal,
+}
+
+/// How a kernel or a copy writes to a tensor that may exist already.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Write {
+    /// As `Var::set` does.
+    Whole,
+    /// As `slice_set` does, from a place that the host has chosen.
+    Slice,
+    /// As `scatter_set` and `const_set` do.
+    Other,
 }
 
 /// Something that the host does, and that no graph can do for it.
@@ -56,7 +69,7 @@ impl Rules {
     /// Rules under which nothing is refused that could be captured.
     pub(crate) fn new(bridge: &Arc<Bridge>, blas: Option<&Arc<Blas>>) -> Self {
         let (bridge, blas) = (bridge.clone(), blas.cloned());
-        Self { bridge, blas, writes: Writes::Ignored, lists_kept_blocks: false }
+        Self { bridge, blas, writes: Writes::Ignored }
     }
 
     pub(crate) fn run<T>(self, body: impl FnOnce() -> Result<T>) -> (graphpool::Result<T>, Seen) {

@@ -81,6 +81,11 @@ impl fmt::Display for Advised {
         {
             write!(f, "\nnote: the closure is given at {}:{}", call.file(), call.line())?;
         }
+        if self.call.is_some()
+            && matches!(self.error, graphpool::Error::Leak(_) | graphpool::Error::Diverged(_))
+        {
+            f.write_str("\nnote: a model's cache may have taken steps that have not run, so clear it before going on")?;
+        }
         match self.help() {
             Some(help) => write!(f, "\nhelp: {help}"),
             None => f.write_str(own_help),

@@ -12,7 +12,7 @@ use graphpool::{Capture, CaptureOptions, Claims, Outputs, Pool, Rehearsal, Strea
 use crate::bridge::Bridge;
 use crate::closure::{Rules, Writes};
 use crate::cuda::Blas;
-use crate::error::{theirs, theirs_at};
+use crate::error::theirs_at;
 use crate::journal::Journal;
 use crate::output::OnGpu;
 use crate::{Output, Tensors, loans};
@@ -32,6 +32,8 @@ pub struct Graphs {
 pub struct Graph {
     graph: graphpool::Graph,
     stream: Stream,
+    /// The call that was given its closure.
+    call: &'static Location<'static>,
 }
 
 /// Outputs that have been accounted for already.
@@ -187,7 +189,7 @@ impl Graphs {
             );
         }
         graph.watch_inputs(|first_use| !first_use.is_some_and(is_workspace));
-        Ok((Graph { graph, stream: self.bridge.stream().clone() }, outputs))
+        Ok((Graph { graph, stream: self.bridge.stream().clone(), call }, outputs))
     }
 
     /// The pool, for its statistics, estimates and sleep.
@@ -208,7 +210,7 @@ impl Graph {
     /// It fails, and runs nothing, once a tensor that the closure used has been dropped. Its owner may have put
     /// another in its place, which the graph would not see. So it does after `set_seed`, if it draws random numbers.
     pub fn replay(&self) -> Result<()> {
-        self.graph.replay(&self.stream).map_err(theirs)
+        self.graph.replay(&self.stream).map_err(|error| theirs_at(error, self.call))
     }
 
     /// Lets the graph go on using the tensors and the seed of its capture, whoever drops or replaces them.

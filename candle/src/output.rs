@@ -38,6 +38,10 @@ impl OnGpu {
         Ok(Self { buffer: bridge.share(tensor)?, form: Form::of(tensor), bridge: bridge.clone() })
     }
 
+    pub(crate) fn contains(&self, address: u64) -> bool {
+        address.wrapping_sub(self.buffer.address()) < self.buffer.len() as u64
+    }
+
     /// A copy, and the buffer that has its bytes.
     #[track_caller]
     fn copy(&self) -> Result<(Tensor, Buffer)> {

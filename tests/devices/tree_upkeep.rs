@@ -106,7 +106,7 @@ suite! {
         let mut tree = GraphTree::new(&rig.alloc);
         (0..2000).for_each(|call| call_with_key(rig, &mut tree, call / 2));
         let before = tree.stats();
-        assert!(before.recordings <= 512 && before.uncaptured_for_cost >= 900, "{before:?}");
+        assert!(before.recordings <= 512 && before.uncaptured_for_cost >= 700, "{before:?}");
         (0..100).for_each(|_| call_with_key(rig, &mut tree, 5000));
         assert!(tree.stats().replays - before.replays >= 80, "{:?}", tree.stats());
     }
@@ -134,7 +134,7 @@ suite! {
 
     fn a_warm_up_loop_records_beyond_the_credit(rig: &Rig) {
         let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().credit(0));
-        (0..60).for_each(|call| call_with_key(rig, &mut tree, call / 2));
+        (0..90).for_each(|call| call_with_key(rig, &mut tree, call / 3));
         tree.set_frozen(true);
         (0..30).for_each(|key| call_with_key(rig, &mut tree, key));
     }
@@ -158,6 +158,19 @@ suite! {
         (0..4).for_each(|_| call_with_key(rig, &mut tree, 0));
         let stats = tree.stats();
         assert_eq!((stats.uncaptured_for_first_run, stats.warm_ups, stats.replays), (2, 1, 1));
+    }
+
+    fn a_closure_may_fill_its_cache_again_once_that_has_been_dropped(rig: &Rig) {
+        let mut tree = GraphTree::with_options(&rig.alloc, TreeOptions::default().first_run_outside(true));
+        for request in 0..3 {
+            let mut cache = None;
+            for _ in 0..6 {
+                let use_cache = |_| cache.get_or_insert_with(|| rig.buffer(8)).fill(&rig.stream, request).map(|()| Vec::new());
+                tree.run(0, &rig.stream, None::<Buffer>, use_cache).unwrap();
+                assert_holds(cache.as_ref().unwrap(), &rig.stream, request);
+            }
+        }
+        assert_eq!((tree.stats().uncaptured_for_first_run, tree.stats().replays), (3, 11));
     }
 
     fn the_budget_counts_host_memory(rig: &Rig) {

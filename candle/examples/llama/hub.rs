@@ -14,6 +14,13 @@ pub fn folder_of(model: &str) -> candle_core::Result<PathBuf> {
     if Path::new(model).is_dir() {
         return Ok(model.into());
     }
+    let is_name = |part: &str| part.starts_with(|first: char| first.is_ascii_alphanumeric());
+    if Path::new(model).exists() || model.split('/').count() != 2 || !model.split('/').all(is_name)
+    {
+        candle_core::bail!(
+            "{model:?} is neither a checkpoint's folder nor a name such as {DEFAULT_MODEL:?}"
+        );
+    }
     cached(model).map_err(|error| {
         candle_core::Error::Msg(format!(
             "{model:?} is not a folder, and cannot be had from the hub: {error}"

@@ -4,11 +4,12 @@
 mod hub;
 mod printer;
 
+use std::io::ErrorKind;
 use std::process::ExitCode;
 use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
-use candle_core::{DType, Device, Result};
+use candle_core::{DType, Device, Error, Result};
 use clap::Parser;
 use graphpool_candle::Sampling;
 use graphpool_candle::llama::{Engine, EngineOptions, Model, Request, Tokenizer};
@@ -83,10 +84,15 @@ impl Args {
 }
 
 fn main() -> ExitCode {
-    run(&Args::parse()).unwrap_or_else(|error| {
-        eprintln!("error: {error}");
-        ExitCode::FAILURE
-    })
+    match run(&Args::parse()) {
+        Ok(code) => code,
+        // The reader has had enough.
+        Err(Error::Io(error)) if error.kind() == ErrorKind::BrokenPipe => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
 }
 
 fn run(args: &Args) -> Result<ExitCode> {

@@ -11,7 +11,7 @@ use graphpool::hook::{self, NewBlocks};
 use graphpool::{Error, Result};
 
 use super::random::{self, Generator};
-use crate::closure::{HostCall, Rules, Seen, Writes};
+use crate::closure::{HostCall, Rules, Seen, Write, Writes};
 
 thread_local! {
     static OBSERVER: RefCell<Option<Observer>> = const { RefCell::new(None) };
@@ -26,26 +26,17 @@ struct Observer {
     refusal: Option<Error>,
 }
 
-/// How a kernel or a copy writes to a tensor that may exist already.
-#[derive(Clone, Copy, PartialEq)]
-enum Write {
-    /// As `Var::set` does.
-    Whole,
-    /// As `slice_set`, `scatter_set` and their like do.
-    Part,
-}
-
 /// How the names of candle's kernels start that can write in place, each with its parameter for the destination.
 const WRITING_KERNELS: [(&str, usize, Write); 9] = [
     ("ucopy_", 4, Write::Whole),
-    ("copy2d_", 1, Write::Part),
-    ("const_set_", 4, Write::Part),
-    ("s_u8_", 2, Write::Part),
-    ("s_u32_", 2, Write::Part),
-    ("s_i64_", 2, Write::Part),
-    ("sa_u8_", 2, Write::Part),
-    ("sa_u32_", 2, Write::Part),
-    ("sa_i64_", 2, Write::Part),
+    ("copy2d_", 1, Write::Slice),
+    ("const_set_", 4, Write::Other),
+    ("s_u8_", 2, Write::Other),
+    ("s_u32_", 2, Write::Other),
+    ("s_i64_", 2, Write::Other),
+    ("sa_u8_", 2, Write::Other),
+    ("sa_u32_", 2, Write::Other),
+    ("sa_i64_", 2, Write::Other),
 ];
 
 /// Runs candle code under `rules`. If it fails because one of its calls did, the error is the one that says why.
@@ -62,8 +53,7 @@ pub(crate) fn observe<T>(
         }
     }
 
-    let wants_blocks = rules.lists_kept_blocks || rules.writes != Writes::Ignored;
-    let new_blocks = wants_blocks.then(NewBlocks::from_now);
+    let new_blocks = (rules.writes != Writes::Ignored).then(NewBlocks::from_now);
     let observer = Observer { rules, new_blocks, seen: Seen::default(), refusal: None };
     let _outer = Outer(OBSERVER.replace(Some(observer)));
     hook::take_error();
@@ -83,6 +73,10 @@ impl Observer {
         }
         match self.rules.writes {
             Writes::Ignored => Ok(()),
+            Writes::Listed => {
+                self.seen.writes.push((address, write));
+                Ok(())
+            }
             Writes::JournalledButNoVariables if write == Write::Whole => {
                 Err(Error::other(format!("the closure sets a `Var`{}{SETS_VARIABLE}", place())))
             }
@@ -114,9 +108,9 @@ impl Observer {
     }
 }
 
-const SETS_VARIABLE: &str = ", as an optimizer does
-note: a graph would go on with today's rate and step, and could not tell when they change; the variable is as it was
-help: use `graphpool_candle::AdamW` or `SGD`, which keep those on the device, or run the closure in a `Tree`, which checks them";
+const SETS_VARIABLE: &str = ", as an optimizer or a `BatchNorm` in training does
+note: a graph would go on with the rate and the step of its capture, and could not tell when they change; the variable is as it was
+help: use `graphpool_candle::AdamW` or `SGD`, which keep those on the device, or run the closure in a `Tree`, which checks them; if no host value ever changes, use `rehearse` and `capture_rehearsed`";
 
 /// Where the user's code is, to follow what it has done.
 fn place() -> String {

@@ -9,6 +9,8 @@ use graphpool::{TreeOptions, TreeStats};
 use super::{Event, Model, Request, RequestId};
 use crate::{Buckets, KvCache, Sampler};
 
+const MAX_BATCH: usize = 1 << 16;
+
 /// The fewest tokens that a piece of a prompt is padded to.
 const MIN_PIECE: usize = 16;
 
@@ -58,8 +60,8 @@ pub struct Engine {
 impl Engine {
     /// An engine with no requests. It records its graphs as their shapes come up.
     pub fn new(model: Model, EngineOptions { max_batch, graphs }: EngineOptions) -> Result<Self> {
-        if max_batch == 0 {
-            bail!("an engine's `max_batch` cannot be 0");
+        if !(1..=MAX_BATCH).contains(&max_batch) {
+            bail!("an engine's `max_batch` is {max_batch}, but must be from 1 to {MAX_BATCH}");
         }
         let cache = model.new_cache(max_batch)?;
         let sizes = (0..=max_batch.ilog2()).map(|power| 1 << power).chain([max_batch]);

@@ -94,6 +94,10 @@ fn render(template: &str, chat: &Value) -> std::result::Result<String, minijinja
     environment.add_function("raise_exception", |message: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
+    environment.add_function("strftime_now", |format: &str| {
+        jiff::fmt::strtime::format(format, &jiff::Zoned::now())
+            .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string()))
+    });
     environment.render_str(template, Serde(chat))
 }
 
@@ -113,5 +117,19 @@ impl fmt::Debug for Tokenizer {
 impl fmt::Debug for TextStream<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("TextStream")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_template_has_what_transformers_gives_it() {
+        let rendered = |template| render(template, &json!({"text": " <a> "}));
+        assert_eq!(rendered("  {% if true %}\n{{ text.strip() }}{% endif %}").unwrap(), "<a>");
+        assert!(rendered("{{ strftime_now('%Y') }}").unwrap().parse::<u32>().unwrap() > 2000);
+        let raised = rendered("{{ raise_exception('no system role') }}").unwrap_err();
+        assert!(raised.to_string().contains("no system role"));
     }
 }

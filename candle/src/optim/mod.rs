@@ -74,8 +74,8 @@ impl Optimizer for AdamW {
             let next_first = ((run.part_of(first)? * beta1)? + (gradient * (1.0 - beta1))?)?;
             let next_second =
                 ((run.part_of(second)? * beta2)? + (gradient.sqr()? * (1.0 - beta2))?)?;
-            run.part_of(first)?.slice_set(&next_first, 0, 0)?;
-            run.part_of(second)?.slice_set(&next_second, 0, 0)?;
+            run.set_part_of(first, &next_first)?;
+            run.set_part_of(second, &next_second)?;
 
             let deviation = (scaled(&next_second, &second_scale)?.sqrt()? + eps)?;
             let direction = (scaled(&next_first, &first_scale)? / deviation)?;

@@ -159,6 +159,12 @@ impl Run<'_> {
         state.narrow(0, self.start, self.gradient.elem_count())
     }
 
+    /// This writes from the start of `state`, since a tree would take a write into its middle for a cache's.
+    pub(super) fn set_part_of(&self, state: &Tensor, part: &Tensor) -> Result<()> {
+        let parts = [&state.narrow(0, 0, self.start)?, part];
+        state.slice_set(&Tensor::cat(&parts[usize::from(self.start == 0)..], 0)?, 0, 0)
+    }
+
     pub(super) fn values(&self) -> Result<Tensor> {
         end_to_end(self.variables.iter().map(Var::as_tensor))
     }

@@ -1,19 +1,20 @@
 //! A tree on a GPU: turning tensors into buffers and back, and finding the closures that cannot be captured.
 
+use std::borrow::Cow;
 use std::fmt::Debug;
 use std::hash::Hash;
 use std::panic::Location;
 use std::sync::Arc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, bail};
 use graphpool::report::{Bytes, Work};
-use graphpool::{Buffer, GraphTree, TreeOptions};
+use graphpool::{Buffer, GraphTree, TreeOptions, raw};
 
 use super::Input;
 use super::keys::{Key, Keys, Name, Stage};
 use crate::Output;
 use crate::bridge::{Bridge, Form};
-use crate::closure::{Rules, Seen};
+use crate::closure::{Rules, Seen, Write, Writes};
 use crate::cuda::{Blas, Generator};
 use crate::error::{KEEPS_TENSORS, theirs, theirs_at};
 use crate::output::OnGpu;
@@ -77,10 +78,13 @@ impl<K: Hash + Eq + Debug> GpuTree<K> {
         let key = keys.entry(key, originals.iter().map(|input| input.form.clone()).collect());
         generators.retain(|generator| !generator.is_retired());
 
-        let lists_kept_blocks = matches!(key.stage, Stage::New | Stage::Doubted);
+        refuse_lost_writes(inputs, key)?;
+
+        let is_on_trial = matches!(key.stage, Stage::New | Stage::Doubted);
+        let writes = if is_on_trial { Writes::Listed } else { Writes::Ignored };
         let mut seen = None;
         let on_buffers = |buffers: Vec<Buffer>| {
-            let rules = Rules { lists_kept_blocks, ..Rules::new(bridge, Some(blas)) };
+            let rules = Rules { writes, ..Rules::new(bridge, Some(blas)) };
             let (results, what_it_did) = rules.run(|| {
                 let arguments = (inputs.iter().zip(&originals).zip(buffers))
                     .map(|((input, original), buffer)| input.argument(original, &buffer, bridge));
@@ -99,7 +103,14 @@ impl<K: Hash + Eq + Debug> GpuTree<K> {
         if let Some(mut seen) = seen {
             seen.generators.retain(|new| !generators.iter().any(|known| Arc::ptr_eq(known, new)));
             generators.append(&mut seen.generators);
+            seen.writes.retain(|&(address, _)| {
+                let is_written = |input: &Cow<'_, OnGpu>| input.contains(address);
+                let index = originals.iter().position(is_written);
+                key.written_inputs.extend(index);
+                index.is_none()
+            });
             judge(graphs, key, &seen, results.as_ref().err(), call);
+            refuse_lost_writes(inputs, key)?;
         }
         let output = |(buffer, form): (Buffer, &Form)| {
             Output::from_gpu(OnGpu { buffer, form: form.clone(), bridge: bridge.clone() })
@@ -108,6 +119,25 @@ impl<K: Hash + Eq + Debug> GpuTree<K> {
         Ok(results.into_iter().zip(&key.results).map(output).collect())
     }
 }
+
+fn refuse_lost_writes(inputs: &[Input<'_>], key: &Key) -> Result<()> {
+    match key.written_inputs.iter().find(|&&index| inputs[index].loses_writes()) {
+        Some(index) => bail!(
+            "the closure of \"{:?}\" writes to input {index}, which is not contiguous, so the write would reach only a copy\nhelp: pass the whole tensor, and take the view inside the closure",
+            key.name
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Whether a write appends to a cache, as far as can be told. A cache keeps its length on the host, and a replay
+/// would not move that on, even if each position has a key of its own.
+fn appends(&(address, write): &(u64, Write)) -> bool {
+    write == Write::Slice && raw::block_at(address).is_some_and(|block| block.address() != address)
+}
+
+const APPENDS: &str = "writes into the middle of a tensor that is not an input, as candle's `KvCache` does
+help: use `graphpool_candle::KvCache`; or, if the place follows from the key alone, pass the tensor as `Input::fixed(&it).written()`";
 
 /// Decides from what the closure of `key` has just done whether it may be captured.
 fn judge(
@@ -125,6 +155,8 @@ fn judge(
         Some(theirs(graphpool::Error::Diverged(Box::new(divergence.clone()))).to_string())
     } else if let Some(host_call) = seen.host_call {
         Some(format!("{} {}\nhelp: {}", closure(), host_call.action(), host_call.help()))
+    } else if seen.writes.iter().any(appends) {
+        Some(format!("{} {APPENDS}", closure()))
     } else if matches!(failure, Some(graphpool::Error::Leak(_))) {
         Some(format!("{} keeps tensors that it makes\nhelp: {KEEPS_TENSORS}", closure()))
     } else if failure.is_none() && !seen.kept_blocks.is_empty() {

@@ -19,6 +19,8 @@ pub struct Input<'a> {
     source: Source<'a>,
     fixed: bool,
     written: bool,
+    /// The call works on a copy that cannot go back to the user's tensor, since that is not contiguous.
+    loses_writes: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +39,15 @@ impl<'a> Input<'a> {
     #[must_use]
     pub fn written(self) -> Self {
         Self { written: true, ..self }
+    }
+
+    /// For `copy`, which its caller will write back to `original` if that is contiguous.
+    pub(crate) fn in_place_of(copy: &'a Tensor, original: &Tensor) -> Self {
+        Self { loses_writes: !original.is_contiguous(), ..copy.into() }
+    }
+
+    pub(super) fn loses_writes(&self) -> bool {
+        self.loses_writes
     }
 
     /// The closure's argument, where there are no graphs.
@@ -87,7 +98,8 @@ impl<'a> Input<'a> {
 impl<'a> From<&'a Tensor> for Input<'a> {
     fn from(tensor: &'a Tensor) -> Self {
         // A copy of a variable would be a constant to the backward pass.
-        Self { source: Source::Tensor(tensor), fixed: tensor.is_variable(), written: false }
+        let (fixed, loses_writes) = (tensor.is_variable(), !tensor.is_contiguous());
+        Self { source: Source::Tensor(tensor), fixed, written: false, loses_writes }
     }
 }
 
@@ -99,6 +111,6 @@ impl<'a> From<&'a Var> for Input<'a> {
 
 impl<'a> From<&'a Output> for Input<'a> {
     fn from(output: &'a Output) -> Self {
-        Self { source: Source::Output(output), fixed: false, written: false }
+        Self { source: Source::Output(output), fixed: false, written: false, loses_writes: false }
     }
 }

@@ -1,6 +1,6 @@
 //! What a tree knows about each key with each set of input shapes.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fmt::{self, Debug};
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
@@ -16,6 +16,8 @@ pub(super) struct Key {
     pub stage: Stage,
     /// What its closure last returned.
     pub results: Vec<Form>,
+    /// The indices of the inputs that it has been seen to write to.
+    pub written_inputs: BTreeSet<usize>,
 }
 
 /// How far a closure has shown that it can be captured.
@@ -50,6 +52,7 @@ impl<K: Hash + Eq + Debug> Keys<K> {
             name: Name::new(key, inputs),
             stage: Stage::New,
             results: Vec::new(),
+            written_inputs: BTreeSet::new(),
         });
         if !key.name.is_shared() {
             key.stage = Stage::New;

@@ -96,7 +96,7 @@ fn a_seed_gives_the_same_tokens_in_any_batch(device: &Device) -> Result<()> {
 
 fn a_bad_request_is_refused_at_once(device: &Device) -> Result<()> {
     assert_refused(engine(0, device), "max_batch");
-    assert_refused(engine(usize::MAX, device), "too large");
+    assert_refused(engine(usize::MAX, device), "max_batch");
     let mut engine = engine(2, device)?;
     for (request, words) in [
         (Request::new([], 1), "0 tokens"),

@@ -125,6 +125,8 @@ impl Tree {
 
     pub(super) fn drop_for_input(&mut self, id: NodeId) {
         let exit = if self.nodes[id].replays >= WORTHWHILE { Exit::Forgiven } else { Exit::Wasted };
+        // The block may have been a cache that the closure will now fill again.
+        self.keys[self.nodes[id].key].primed &= !self.options.first_run_outside;
         self.stats.dropped_for_input += self.drop_with_descendants(id, exit);
     }
 

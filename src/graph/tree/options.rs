@@ -101,6 +101,7 @@ impl TreeOptions {
 
     /// Whether the first call with each key runs outside the pool, before the one that warms up; it does
     /// not by default. This is for a framework that makes caches on first use, which would be leaks.
+    /// So does the next call after one of its graphs has lost a fixed input.
     pub fn first_run_outside(self, first_run_outside: bool) -> Self {
         Self { first_run_outside, ..self }
     }

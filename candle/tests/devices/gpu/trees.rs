@@ -2,7 +2,8 @@
 
 use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_nn::Optimizer;
-use graphpool_candle::{Input, Tree};
+use graphpool::Checks;
+use graphpool_candle::{Input, Tree, install};
 
 use crate::common::{assert_close, assert_refused, values};
 use crate::training::{STEPS, train};
@@ -14,6 +15,8 @@ crate::tests![
     candles_optimizers_give_their_own_results,
     a_write_to_a_plain_input_reaches_it,
     a_lent_tensor_never_changes,
+    a_cache_that_outlives_its_requests_keeps_its_length,
+    a_closure_may_refill_a_cache_that_has_been_cleared,
     a_swapped_or_replaced_adapter_is_used,
     each_seed_gives_the_numbers_that_it_gives_uncaptured,
     a_late_change_is_an_error_that_shows_the_key,
@@ -101,6 +104,13 @@ fn a_write_to_a_plain_input_reaches_it(device: &Device) -> Result<()> {
         })?;
     }
     assert_eq!((values(&sums)?, tree.stats().replays), (vec![8.0; 2], 13));
+
+    let clear = |x: Vec<Tensor>| x[0].zero_set().map(|()| vec![]);
+    let square = Tensor::ones((2, 2), DType::F32, device)?;
+    (0..5).try_for_each(|_| tree.run("clear", [&square.copy()?], clear).map(drop))?;
+    for key in ["clear", "new"] {
+        assert_refused(tree.run(key, [&square.t()?], clear), "not contiguous");
+    }
     Ok(())
 }
 
@@ -112,6 +122,40 @@ fn a_lent_tensor_never_changes(device: &Device) -> Result<()> {
     }
     assert_eq!(values(&Tensor::cat(&states, 0)?)?, values(&Tensor::arange(0f32, 13.0, device)?)?);
     assert_eq!(tree.stats().replays, 9);
+    Ok(())
+}
+
+/// Each request goes on from a clone of one prompt's cache, so each position's work is the same every time.
+fn a_cache_that_outlives_its_requests_keeps_its_length(device: &Device) -> Result<()> {
+    let (mut tree, one) = (Tree::new(device)?, Tensor::new(&[1f32], device)?);
+    let mut prompt = candle_nn::kv_cache::Cache::new(0, 16);
+    prompt.append(&one)?;
+    for len in [5; 12].into_iter().chain([9]) {
+        let mut cache = prompt.clone();
+        for position in 1..len {
+            let count = tree.run(position, [&one], |x| {
+                cache.append(&x[0])?;
+                Ok(vec![cache.current_data()?.unwrap().sum_all()?])
+            })?;
+            assert_eq!(values(&count[0].lend()?)?, [(position + 1) as f32]);
+        }
+    }
+    Ok(())
+}
+
+fn a_closure_may_refill_a_cache_that_has_been_cleared(device: &Device) -> Result<()> {
+    let mut tree = Tree::new(device)?;
+    for request in 0..4 {
+        let (x, mut cache) = (Tensor::new(&[request as f32], device)?, None);
+        for _ in 0..8 {
+            let sum = tree.run((), [&x], |x| {
+                let square = cache.take().map_or_else(|| x[0].sqr(), Ok)?;
+                Ok(vec![(&x[0] + &*cache.insert(square))?])
+            })?;
+            assert_eq!(values(&sum[0].lend()?)?, [(request + request * request) as f32]);
+        }
+    }
+    assert!(tree.stats().replays >= 20, "{:?}", tree.stats());
     Ok(())
 }
 
@@ -152,9 +196,14 @@ fn each_seed_gives_the_numbers_that_it_gives_uncaptured(device: &Device) -> Resu
 
 fn a_late_change_is_an_error_that_shows_the_key(device: &Device) -> Result<()> {
     let (mut tree, x) = (Tree::new(device)?, Tensor::ones((2, 3), DType::F32, device)?);
-    let mut run =
-        |scale: f64| tree.run(("scale", 7), [&x], |x| Ok(vec![(&x[0] * scale)?])).map(drop);
-    (0..300).try_for_each(|_| run(1.0))?;
-    assert_refused((0..300).try_for_each(|_| run(2.0)), "(scale, 7) f32[2, 3]");
+    let mut run = |scale: f64| {
+        values(&tree.run(("scale", 7), [&x], |x| Ok(vec![(&x[0] * scale)?]))?[0].lend()?)
+    };
+    (0..300).try_for_each(|_| run(1.0).map(drop))?;
+    let later = (0..300).map(|_| run(2.0)).collect::<Result<Vec<_>>>();
+    match install(device)?.checks() {
+        Checks::Full => assert_eq!(later?, [[2.0; 6]; 300]),
+        _ => assert_refused(later, "(scale, 7) f32[2, 3]"),
+    }
     Ok(())
 }
