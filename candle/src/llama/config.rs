@@ -169,7 +169,7 @@ impl Config {
         }
         let head_size =
             published.head_dim.map_or(if family == "qwen3" { 128 } else { width / heads }, size);
-        if head_size % 2 != 0 || !(2..=MAX_HEAD_SIZE).contains(&head_size) {
+        if !head_size.is_multiple_of(2) || !(2..=MAX_HEAD_SIZE).contains(&head_size) {
             return Err(unsupported(
                 "head_dim",
                 head_size,

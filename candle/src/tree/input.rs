@@ -51,7 +51,7 @@ impl<'a> Input<'a> {
     }
 
     /// The closure's argument, where there are no graphs.
-    pub(super) fn to_tensor(&self) -> Result<Tensor> {
+    pub(super) fn to_tensor(self) -> Result<Tensor> {
         match self.source {
             Source::Tensor(tensor) => Ok(tensor.clone()),
             Source::Output(output) => output.live_view(),

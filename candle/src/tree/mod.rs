@@ -83,7 +83,7 @@ impl<K: Hash + Eq + Debug> Tree<K> {
             Kind::Gpu(tree) => tree.run(key, &inputs, body),
             Kind::Uncaptured { calls, last_work } => {
                 *last_work = Work::NotRun;
-                let arguments = inputs.iter().map(Input::to_tensor).collect::<Result<_>>()?;
+                let arguments = inputs.into_iter().map(Input::to_tensor).collect::<Result<_>>()?;
                 *last_work = Work::Partial;
                 let results = body(arguments)?;
                 *last_work = Work::Done;
