@@ -51,10 +51,12 @@ pub enum Action {
     OutOfMemory,
     /// An earlier snapshot was taken.
     Snapshot,
+    /// The user gave a live block a [note](Event::note).
+    Annotate,
 }
 
 impl Action {
-    pub(super) const ALL: [Self; 9] = [
+    pub(super) const ALL: [Self; 10] = [
         Self::Alloc,
         Self::FreeRequested,
         Self::FreeCompleted,
@@ -64,6 +66,7 @@ impl Action {
         Self::SegmentUnmap,
         Self::OutOfMemory,
         Self::Snapshot,
+        Self::Annotate,
     ];
 
     /// Its name in a file, which is PyTorch's.
@@ -78,6 +81,7 @@ impl Action {
             Self::SegmentUnmap => "segment_unmap",
             Self::OutOfMemory => "oom",
             Self::Snapshot => "snapshot",
+            Self::Annotate => "annotate",
         }
     }
 }

@@ -32,6 +32,10 @@ pub struct Snapshot {
     pub stacks: Arc<Stacks>,
     /// The user's texts that events refer to, each different and not empty.
     pub notes: Vec<String>,
+    /// How much pinned host memory PyTorch's file describes beside its devices. Its blocks are not read.
+    pub pinned_host_bytes: u64,
+    /// How many events of that memory the file has.
+    pub pinned_host_events: u64,
 }
 
 impl Snapshot {
@@ -138,6 +142,8 @@ pub struct Block {
     pub requested: u64,
     /// Who holds it.
     pub state: BlockState,
+    /// Whether a graph or another process keeps its bytes, with or without its owner.
+    pub pinned: bool,
     /// Where it was allocated.
     pub stack: StackId,
 }

@@ -150,6 +150,18 @@ suite! {
         assert_eq!(sizes(&snapshot, Action::FreeCompleted), [1000]);
     }
 
+    fn a_snapshot_tells_which_blocks_a_graph_pins(rig: &Rig) {
+        let (input, _other) = (rig.buffer(512), rig.buffer(512));
+        let _graph = rig.alloc.private_pool().capture(&rig.stream, |_| input.fill(&rig.stream, 0)).unwrap();
+        let address = input.address();
+        drop(input);
+        let mut file = Vec::new();
+        rig.alloc.snapshot().write(graphpool::snapshot::Format::Pickle, &mut file).unwrap();
+        let snapshot = Snapshot::read(&file[..]).unwrap();
+        let pinned = snapshot.blocks().filter(|(_, block)| block.pinned).map(|(_, block)| (block.address, block.state));
+        assert_eq!(pinned.collect::<Vec<_>>(), [(address, BlockState::Pending)]);
+    }
+
     fn a_snapshot_is_marked_in_the_next(rig: &Rig) {
         rig.alloc.set_history(Level::CallSite);
         let _live = rig.buffer(1000);

@@ -55,10 +55,34 @@ fn a_long_file_is_found_truncated_without_being_read() {
 fn other_kinds_of_file_are_told_apart() {
     assert_refused("", "empty");
     assert_refused("alloc 0 8 0", "not a snapshot: expected a pickle");
-    assert_refused(b"\x1F\x8B\x08", "compressed");
+    assert_refused(b"\x28\xB5\x2F\xFD", "compressed");
+    assert_refused(b"PK\x03\x04", "torch.save");
+    assert_refused("\n<!DOCTYPE html>", "HTML page");
+    assert_refused("[[1000, 1001], [[0, 4096, 0]]]", "export_memory_timeline");
+    assert_refused(r#"{"traceEvents": []}"#, "profiler's trace");
+    assert_refused(r#"{"allocated_bytes.all.current": 0}"#, "memory_stats");
+    for several in [r#"[{"segments": []}, {"segments": []}]"#, r#"{"rank 0": {"segments": []}}"#] {
+        assert_refused(several, "several snapshots");
+    }
     assert_refused(pickle(&[b"}"]), "not a snapshot: it has no `segments`");
     assert_refused(b"\x80\x06.", "protocol 6");
     assert_refused(r#"{"segments": [], "graphpool": {"version": 2}}"#, "upgrade graphpool");
+}
+
+#[test]
+fn gzip_is_read_and_checked() {
+    let plain = std::fs::read("tests/samples/out-of-memory.pickle").unwrap();
+    let mut packed = Vec::new();
+    let mut encoder = flate2::read::GzEncoder::new(&plain[..], flate2::Compression::fast());
+    std::io::copy(&mut encoder, &mut packed).unwrap();
+    assert_eq!(Snapshot::read(&packed[..]).unwrap(), Snapshot::read(&plain[..]).unwrap());
+
+    for end in [3, packed.len() / 2, packed.len() - 1] {
+        assert_refused(&packed[..end], "truncated");
+    }
+    let checksum = packed.len() - 8;
+    packed[checksum] ^= 1;
+    assert_refused(packed, "checksum");
 }
 
 #[test]

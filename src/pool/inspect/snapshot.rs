@@ -115,6 +115,7 @@ impl ArenaCopy {
                 size: found.len(),
                 requested: found.requested,
                 state: if found.owners > 0 { BlockState::Live } else { BlockState::Pending },
+                pinned: found.pins > 0,
                 ..Block::default()
             };
             copies[slot.arena()].blocks.push((block, memory.copy_of(slot)));

@@ -9,7 +9,7 @@ use ahash::AHashMap;
 use super::fields::{Fields, Source, each};
 use super::frames::Frames;
 use super::tree::{Tree, Value};
-use super::{Result, infer, invalid, limits};
+use super::{Result, infer, invalid, kinds, limits};
 use crate::snapshot::{
     Action, Block, BlockState, DeviceInfo, Event, PoolIndex, PoolInfo, Segment, Shortage, Snapshot,
     VERSION,
@@ -25,7 +25,11 @@ pub(super) fn snapshots(tree: &Tree, root: Value) -> Result<Vec<Snapshot>> {
         notes: AHashMap::new(),
         records: 0,
         bytes: 0,
+        pinned_host: (0, 0),
     };
+    if let Some(kind) = kinds::by_shape(&decoder.source, root) {
+        return Err(invalid(kind));
+    }
     let is_ours = decoder.root(root)?;
     if decoder.devices.is_empty() {
         decoder.snapshot();
@@ -33,6 +37,7 @@ pub(super) fn snapshots(tree: &Tree, root: Value) -> Result<Vec<Snapshot>> {
     let stacks = Arc::new(decoder.frames.stacks);
     let finish = |(index, mut snapshot): (u8, Snapshot)| {
         snapshot.device.index = index;
+        (snapshot.pinned_host_bytes, snapshot.pinned_host_events) = decoder.pinned_host;
         snapshot.stacks = stacks.clone();
         snapshot.segments.sort_by_key(|segment| segment.address);
         if !is_ours {
@@ -54,6 +59,8 @@ struct Decoder<'a> {
     records: u64,
     /// The sizes of all segments and events. While this fits, so does any sum that a reader takes.
     bytes: u64,
+    /// The bytes and the events of pinned host memory.
+    pinned_host: (u64, u64),
 }
 
 impl<'a> Decoder<'a> {
@@ -75,9 +82,17 @@ impl<'a> Decoder<'a> {
             let name = format!("device_traces[{device}]");
             let events = self.source.tree.list(trace).or((trace == Value::None).then_some(&[]));
             let events = events.ok_or_else(|| invalid(format!("`{name}` must be a list")))?;
-            self.select(device)?;
+            if !events.is_empty() {
+                self.select(device)?;
+            }
             each(&name, events, |event| self.event(event))?;
         }
+        self.pinned_host.1 = self.pinned_host.1.max(root.list("host_traces")?.len() as u64);
+        each("host_segments", root.list("host_segments")?, |segment| {
+            let segment = self.record(segment)?;
+            let size = segment.int("total_size")?.or(segment.int("size")?).unwrap_or(0);
+            add(self.pinned_host.0, size).map(|sum| self.pinned_host.0 = sum)
+        })?;
         Ok(header.is_some())
     }
 
@@ -101,6 +116,8 @@ impl<'a> Decoder<'a> {
         for (key, count) in snapshot.missing.counts() {
             *count = header.int(key)?.unwrap_or(0);
         }
+        self.pinned_host.0 = header.int("pinned_host_bytes")?.unwrap_or(0);
+        self.pinned_host.1 = header.int("pinned_host_events")?.unwrap_or(0);
         self.frames.read_tables(&self.source, header)?;
         each("notes", header.list("notes")?, |note| self.note(note).map(drop))?;
         each("pools", header.list("pools")?, |pool| {
@@ -180,14 +197,24 @@ impl<'a> Decoder<'a> {
             BlockState::GraphHeld | BlockState::Free => 0,
         };
         let stack = self.frames.stack_of(&self.source, tenant)?;
-        Ok(Block { address, size, requested: requested.min(size), state, stack })
+        Ok(Block {
+            address,
+            size,
+            requested: requested.min(size),
+            state,
+            pinned: fields.flag("pinned"),
+            stack,
+        })
     }
 
     fn event(&mut self, event: Value) -> Result<()> {
         let fields = self.record(event)?;
         let name = fields.text("action")?;
-        let Some(action) = Action::ALL.into_iter().find(|action| Some(action.name()) == name)
-        else {
+        let action = Action::ALL.into_iter().find(|action| Some(action.name()) == name);
+        // An annotation that names no block is of some other kind than PyTorch's.
+        let is_known =
+            |&action: &Action| action != Action::Annotate || fields.get("addr").is_some();
+        let Some(action) = action.filter(is_known) else {
             let missing = &mut self.snapshot().missing;
             missing.unknown = missing.unknown.saturating_add(1);
             return Ok(());

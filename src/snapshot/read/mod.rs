@@ -8,6 +8,7 @@ mod fields;
 mod frames;
 mod infer;
 mod json;
+mod kinds;
 mod limits;
 mod pickle;
 mod tree;
@@ -16,6 +17,8 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+
+use flate2::bufread::MultiGzDecoder;
 
 use super::{Snapshot, opcode};
 
@@ -65,7 +68,7 @@ impl Snapshot {
     pub const MAX_FILE_BYTES: u64 = limits::FILE_BYTES.most;
 
     /// Reads a pickle or JSON, ours or PyTorch's, that describes one device. Nothing in it is run.
-    /// `input` need not be buffered.
+    /// `input` may be compressed with gzip, and need not be buffered.
     pub fn read(input: impl Read) -> Result<Self> {
         let devices = <[_; 1]>::try_from(Self::read_devices(input)?);
         devices.map(|[only]| only).map_err(|devices| ReadError::SeveralDevices(devices.len()))
@@ -102,30 +105,47 @@ impl Snapshot {
     /// Like [`read`](Self::read), for a file of PyTorch's that may describe several devices. Returns
     /// those that have memory or history, in order, and always at least one.
     pub fn read_devices(mut input: impl Read) -> Result<Vec<Self>> {
-        let mut input = (&mut input as &mut dyn Read).take(Self::MAX_FILE_BYTES + 1);
-        let tree = parse(BufReader::with_capacity(1 << 16, &mut input));
-        limits::FILE_BYTES.check(Self::MAX_FILE_BYTES + 1 - input.limit())?;
-        let (tree, root) = tree?;
+        let mut input = BufReader::new(&mut input as &mut dyn Read);
+        let (tree, root) = match input.fill_buf()? {
+            [0x1F, 0x8B, ..] => parse_gzip(MultiGzDecoder::new(input)),
+            _ => within_limit(&mut input, parse),
+        }?;
         tree.check_shape(root)?;
         decode::snapshots(&tree, root)
     }
 }
 
-fn parse(mut input: BufReader<impl Read>) -> Result<(tree::Tree, tree::Value)> {
+type Input<'a> = BufReader<&'a mut dyn Read>;
+
+/// Gives `work` no more of `input` than a file may have.
+fn within_limit<T>(input: &mut dyn Read, work: fn(Input<'_>) -> Result<T>) -> Result<T> {
+    let mut input = input.take(Snapshot::MAX_FILE_BYTES + 1);
+    let result = work(BufReader::with_capacity(1 << 16, &mut input));
+    limits::FILE_BYTES.check(Snapshot::MAX_FILE_BYTES + 1 - input.limit()).and(result)
+}
+
+fn parse_gzip(mut unpacked: impl Read) -> Result<(tree::Tree, tree::Value)> {
+    // The checksum comes after the last value.
+    let drain = |mut rest: Input<'_>| Ok(io::copy(&mut rest, &mut io::sink())?);
+    let parsed = within_limit(&mut unpacked, parse);
+    match parsed.and_then(|parsed| within_limit(&mut unpacked, drain).map(|_| parsed)) {
+        Err(ReadError::Io(error)) if error.kind() == io::ErrorKind::UnexpectedEof => {
+            Err(ReadError::Truncated)
+        }
+        other => other,
+    }
+}
+
+fn parse(mut input: Input<'_>) -> Result<(tree::Tree, tree::Value)> {
     if input.fill_buf()?.starts_with("\u{FEFF}".as_bytes()) {
         input.consume(3);
     }
-    let what = match input.fill_buf()? {
-        [opcode::PROTO, ..] => return pickle::parse(input),
-        [b'{' | b'[' | b' ' | b'\t' | b'\r' | b'\n', ..] => return json::parse(input),
-        [] => "the file is empty",
-        [0x1F, 0x8B, ..] | [b'P', b'K', ..] | [0x28, 0xB5, 0x2F, 0xFD, ..] => {
-            "the file is compressed: unpack it first"
-        }
-        [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => "the file is UTF-16 text: JSON must be UTF-8",
-        _ => "not a snapshot: expected a pickle of protocol 2 or later, or JSON",
-    };
-    Err(invalid(what))
+    let start = input.fill_buf()?;
+    match (start, start.trim_ascii_start()) {
+        ([opcode::PROTO, ..], _) => pickle::parse(input),
+        (_, [b'{' | b'[', ..]) | ([_, ..], []) => json::parse(input),
+        (_, start) => Err(invalid(kinds::by_first_bytes(start))),
+    }
 }
 
 fn invalid(cause: impl Into<String>) -> ReadError {

@@ -48,6 +48,11 @@ impl<'a, S: Sink<'a>> Layout<'a, '_, S> {
         let mut missing = snapshot.missing;
         self.flag("began_mid_run", missing.began_mid_run);
         missing.counts().into_iter().for_each(|(key, count)| self.int(key, *count));
+        self.int("pinned_host_bytes", Some(snapshot.pinned_host_bytes).filter(|&bytes| bytes > 0));
+        self.int(
+            "pinned_host_events",
+            Some(snapshot.pinned_host_events).filter(|&events| events > 0),
+        );
         self.tables()?;
         let Some(shortage) = &snapshot.out_of_memory else { return Ok(()) };
         self.key("out_of_memory").dict(|file| {
@@ -131,6 +136,9 @@ impl<'a, S: Sink<'a>> Layout<'a, '_, S> {
             // PyTorch's viewer would not draw a fourth state.
             if block.state == BlockState::GraphHeld {
                 file.flag("graph_held", true);
+            }
+            if block.pinned {
+                file.flag("pinned", true);
             }
             file.stack(block.stack)
         })
