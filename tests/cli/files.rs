@@ -61,6 +61,22 @@ fn a_file_may_have_several_devices() {
     assert!(largest.stderr.contains("has devices [0, 1]; using 1"), "{}", largest.stderr);
     assert_eq!(graphpool("diff in in --json --gpu 0", &files).json()["reserved_bytes"]["new"], 512);
     graphpool("diff in in --gpu 2", &files).assert_refused("--gpu must be one of [0, 1]");
+    let one = graphpool("inspect in --json --gpu 0", &files).json();
+    assert_eq!([&one["device"], &one["reserved_bytes"]], [0, 512]);
+
+    let empty = [("in", br#"{"segments": [], "device_traces": [[], [], [], []]}"#.to_vec())];
+    assert!(graphpool("inspect in", &empty).stdout.starts_with("in: no device\n"));
+    assert!(graphpool("inspect in --json", &empty).json()["device"].is_null());
+}
+
+#[test]
+fn a_file_too_large_for_the_hosts_memory_gets_a_message() {
+    // The lists never end, and the shell allows 200 MB.
+    let script = r#"ulimit -v 200000; { echo '{"segments": ['; yes '[1, 2, 3, 4, 5, 6, 7],'; } | "$0" inspect /dev/stdin"#;
+    let run =
+        Command::new("sh").args(["-c", script, env!("CARGO_BIN_EXE_graphpool")]).output().unwrap();
+    let message = String::from_utf8_lossy(&run.stderr);
+    assert!(run.status.code() == Some(2) && message.contains("too little memory"), "{message}");
 }
 
 #[test]

@@ -97,16 +97,37 @@ fn the_peak_counts_blocks_that_are_older_than_the_history() {
 }
 
 #[test]
-fn the_users_line_is_blamed_and_not_a_librarys() {
-    let mut segment = segment(0, 0, &[(512, "")]);
-    segment["blocks"][0]["frames"] = json!([
-        {"name": "candle::zeros", "filename": "/home/u/.cargo/registry/src/candle/lib.rs", "line": 5},
-        {"name": "engine::cache", "filename": "src/cache.rs", "line": 88},
-        {"name": "engine::main", "filename": "src/main.rs", "line": 3},
-    ]);
-    let holder = &report(file(&[segment], &[]))["pools"][0]["holders"][0];
-    assert_eq!(holder["site"], "src/cache.rs:88 (engine::cache)");
-    assert!(holder["via"].as_str().unwrap().ends_with("(candle::zeros)"));
+fn a_limit_that_the_file_does_not_give_is_not_taken_for_fragmentation() {
+    let blocks = [(70 * MIB, "a.py"), (14 * MIB, "free"), (2 * MIB, "a.py"), (14 * MIB, "free")];
+    for (request, device_free, cause) in [
+        (2048, 70_000, "process_limit"),
+        (2048, 3000, "process_limit"),
+        (40, 70_000, "process_limit"),
+        (20, 70_000, "fragmentation"),
+        (40, 0, "live_blocks"),
+    ] {
+        let json =
+            report(file(&[segment(0, 0, &blocks)], &[oom(request * MIB, device_free * MIB)]));
+        assert_eq!(json["findings"][0]["cause"], cause, "{json:#}");
+    }
+}
+
+#[test]
+fn annotations_and_pinned_host_memory_are_told_of() {
+    let note = json!({"action": "annotate", "addr": 0, "size": 512, "user_metadata": "saved for backward"});
+    let newer = json!({
+        "segments": [segment(0, 0, &[(512, "a.py")])],
+        "device_traces": [[alloc(0, 512, "a.py"), note]],
+        "host_segments": [{"device": -1, "address": 65536, "size": 2 * MIB, "allocated": true}],
+        "host_traces": [{"action": "alloc", "addr": 65536, "size": 2 * MIB}],
+    });
+    let text = graphpool("inspect in", &[("in", newer.to_string().into())]).stdout;
+    assert!(
+        text.contains("a.py:1 (f) [saved for backward]") && !text.contains("unknown"),
+        "{text}"
+    );
+    assert!(text.contains("2.0 MiB of pinned host memory and 1 event of that"), "{text}");
+    assert_eq!(report(newer.to_string().into())["pinned_host_bytes"], 2 * MIB);
 }
 
 #[test]
@@ -167,20 +188,6 @@ fn a_library_under_a_folder_called_workspace_is_no_finding() {
         {"name": "main", "filename": "/workspace/train.py", "line": 3},
     ]);
     assert_eq!(report(file(&[segment], &[]))["findings"], json!([]));
-}
-
-#[test]
-fn git_dependencies_and_rusts_own_sources_are_libraries() {
-    for path in ["/usr/local/cargo/git/checkouts/candle/lib.rs", "/opt/lib/rustlib/src/rust/vec.rs"]
-    {
-        let mut segment = segment(0, 0, &[(512, "")]);
-        segment["blocks"][0]["frames"] = json!([
-            {"name": "inner", "filename": path, "line": 5},
-            {"name": "main", "filename": "src/main.rs", "line": 3},
-        ]);
-        let holder = &report(file(&[segment], &[]))["pools"][0]["holders"][0];
-        assert_eq!(holder["site"], "src/main.rs:3 (main)");
-    }
 }
 
 #[test]

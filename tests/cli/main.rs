@@ -4,6 +4,8 @@ mod diff;
 mod files;
 mod inspect;
 mod replay;
+mod sites;
+mod skipped;
 mod view;
 
 use std::fs;

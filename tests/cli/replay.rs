@@ -93,8 +93,10 @@ fn branches_of_a_capture_share_no_bytes_and_later_captures_do() {
 }
 
 #[test]
-fn an_empty_trace_and_an_empty_capture_are_fine() {
-    assert_eq!(replay("", "in.trace --json").json()["ns_per_call"], 0.0);
+fn a_trace_cannot_be_empty_but_a_capture_can() {
+    for empty in ["", "# alloc 0 8 0\n\n"] {
+        replay(empty, "in.trace --json").assert_refused("the trace is empty");
+    }
     assert_eq!(replay("capture 0\nend", "in.trace --json").json()["captures"], 1);
 }
 
@@ -114,7 +116,11 @@ fn bad_input_exits_with_2_and_loses_nothing() {
         ("", "missing.trace", "cannot read missing.trace"),
         ("", "in.trace --limit 1.5GB", "expected a whole number of bytes"),
         ("", "in.trace --device tpu", "possible values: host, cuda"),
-        ("", "in.trace --placements no/such/folder.csv", "cannot write no/such/folder.csv"),
+        (
+            "alloc 0 8 0\n",
+            "in.trace --placements no/such/folder.csv",
+            "cannot write no/such/folder.csv",
+        ),
         ("alloc 0 8 0\n", "in.trace --placements ./in.trace", "would overwrite the trace"),
     ] {
         let run = replay(trace, arguments);

@@ -34,7 +34,7 @@ impl Input {
     }
 
     /// A snapshot for each device in the file: at least one.
-    pub fn snapshots(self) -> Result<Vec<Snapshot>, Failure> {
+    fn snapshots(self) -> Result<Vec<Snapshot>, Failure> {
         let Self { name, reader } = self;
         let length = reader.get_ref().metadata().map_or(0, |file| file.len());
         let bar = progress(format!("reading {name}"));
@@ -52,30 +52,48 @@ impl Input {
     }
 }
 
-/// The flag of the commands that look at one device.
+/// The flag that picks one device.
 #[derive(clap::Args)]
 pub struct Gpu {
-    /// Which device of a snapshot that has several [default: the one with the most memory]
+    /// Which device of a snapshot that has several [default: all, or for `diff` and `replay` the one with the most memory]
     #[arg(long, value_name = "N")]
     gpu: Option<u8>,
 }
 
 impl Gpu {
+    /// The device that has been named, or else all of them: at least one.
+    pub fn read_all(&self, input: Input) -> Result<Vec<Snapshot>, Failure> {
+        let name = input.name.clone();
+        let mut snapshots = input.snapshots()?;
+        let all = indices(&snapshots);
+        snapshots.retain(|snapshot| self.gpu.is_none_or(|gpu| gpu == snapshot.device.index));
+        if snapshots.is_empty() {
+            return Err(Failure::BadInput(format!("{name}: --gpu must be one of {all:?}")));
+        }
+        Ok(snapshots)
+    }
+
+    /// The device that has been named, or else the one with the most memory.
     pub fn read(&self, input: Input) -> Result<Snapshot, Failure> {
         let name = input.name.clone();
-        let snapshots = input.snapshots()?;
-        let all: Vec<_> = snapshots.iter().map(|snapshot| snapshot.device.index).collect();
-        let chosen = (snapshots.into_iter().rev())
-            .filter(|snapshot| self.gpu.is_none_or(|gpu| gpu == snapshot.device.index))
+        let snapshots = self.read_all(input)?;
+        let all = indices(&snapshots);
+        let chosen = snapshots
+            .into_iter()
+            .rev()
             .max_by_key(crate::analysis::reserved_bytes)
-            .ok_or_else(|| Failure::BadInput(format!("{name}: --gpu must be one of {all:?}")))?;
-        if all.len() > 1 && self.gpu.is_none() {
+            .unwrap_or_default();
+        if all.len() > 1 {
             let index = chosen.device.index;
             let choice = format!("has devices {all:?}; using {index}, or choose with --gpu");
             _ = writeln!(io::stderr(), "warning: {name} {choice}");
         }
         Ok(chosen)
     }
+}
+
+fn indices(snapshots: &[Snapshot]) -> Vec<u8> {
+    snapshots.iter().map(|snapshot| snapshot.device.index).collect()
 }
 
 /// Shows that `work` is going on until it is dropped, if standard error is a terminal.
@@ -106,13 +124,13 @@ pub fn keep_apart(flag: &str, output: &Path, what: &str, input: &Path) -> Result
     Ok(())
 }
 
-/// Fails if `path`, the value of `flag`, is a file that begins as a pickle or a JSON object does.
+/// Fails if `path`, the value of `flag`, is a file that begins as a pickle, a JSON object or gzip does.
 pub fn spare_snapshot(flag: &str, path: &Path) -> Result<(), Failure> {
     let mut first = [0];
     // Reading from a pipe or a terminal could wait for ever.
     let has_begun =
         path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut first)).is_ok();
-    if has_begun && matches!(first, [0x80 | b'{']) {
+    if has_begun && matches!(first, [0x80 | b'{' | 0x1F]) {
         let name = text::path(path);
         return Err(Failure::BadInput(format!(
             "{flag} would overwrite {name}, which looks like a snapshot"

@@ -4,6 +4,7 @@ mod analysis;
 mod diff;
 mod files;
 mod inspect;
+mod memory;
 mod replay;
 mod text;
 mod view;
@@ -46,6 +47,7 @@ enum Failure {
 }
 
 fn main() -> ExitCode {
+    memory::keep_to_what_is_available();
     let result = match Cli::parse().command {
         Command::Inspect(args) => inspect::main(&args),
         Command::Diff(args) => diff::main(&args),

@@ -1,5 +1,6 @@
 //! Sizes, names and tables, for people.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 
 pub use graphpool::report::Bytes;
@@ -25,7 +26,11 @@ pub fn name(name: &str) -> String {
     let head = name.char_indices().nth(MAX_NAME_CHARS / 2).map(|(at, _)| at);
     let tail = name.char_indices().nth_back(MAX_NAME_CHARS / 2).map(|(at, _)| at);
     match head.zip(tail) {
-        Some((head, tail)) if head < tail => escape(&name[..head]) + "…" + &escape(&name[tail..]),
+        Some((head, tail)) if head < tail => {
+            // Two generated names may differ only in the part that is lost.
+            let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&name[head..tail]);
+            format!("{}…{:04x}…{}", escape(&name[..head]), hash as u16, escape(&name[tail..]))
+        }
         _ => escape(name),
     }
 }

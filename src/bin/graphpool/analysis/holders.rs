@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::fmt;
+use std::num::NonZeroU32;
 
 use ahash::AHashMap;
 use graphpool::snapshot::{PoolIndex, Snapshot, StackId};
@@ -17,9 +18,10 @@ pub struct Holder {
     /// As requested.
     pub bytes: u64,
     pub blocks: u64,
-    /// The size of the largest, and its stack.
+    /// The size of the largest, its stack and its note.
     pub largest: u64,
     pub stack: StackId,
+    pub note: Option<NonZeroU32>,
     /// How many others the site had allocated and freed by then.
     pub freed: u64,
 }
@@ -38,7 +40,7 @@ pub fn holders(timeline: &Timeline, sites: &mut Sites<'_>, moment: Moment) -> Ve
         holder.bytes += life.bytes;
         holder.blocks += 1;
         if life.bytes >= holder.largest {
-            (holder.largest, holder.stack) = (life.bytes, life.stack);
+            (holder.largest, holder.stack, holder.note) = (life.bytes, life.stack, life.note);
         }
     }
     let mut holders: Vec<_> = holders.into_values().filter(|holder| holder.blocks > 0).collect();

@@ -1,12 +1,17 @@
 //! What the commands work out from a snapshot: who held what, and when.
 
 mod holders;
+mod lives;
+mod roles;
 mod sites;
 mod timeline;
 
-use graphpool::snapshot::{BlockState, Missing, PoolIndex, Snapshot};
+use std::num::NonZeroU32;
+
+use graphpool::snapshot::{BlockState, DeviceInfo, PoolIndex, Snapshot};
 
 pub use holders::{Holder, Origin, holders};
+pub use lives::Life;
 pub use sites::{Site, Sites};
 pub use timeline::{Moment, Timeline};
 
@@ -36,19 +41,44 @@ pub fn is_private(snapshot: &Snapshot, pool: Option<PoolIndex>) -> bool {
     pool.and_then(|pool| snapshot.pool(pool)).is_some_and(|pool| pool.is_private())
 }
 
+/// The device's ordinal, unless nothing in the file is of any device.
+pub fn device(snapshot: &Snapshot) -> Option<u8> {
+    let is_empty = snapshot.segments.is_empty()
+        && snapshot.events.is_empty()
+        && snapshot.out_of_memory.is_none();
+    (!is_empty || snapshot.device != DeviceInfo::default()).then_some(snapshot.device.index)
+}
+
+/// The user's text with that `number`, safe to print.
+pub fn note(snapshot: &Snapshot, number: Option<NonZeroU32>) -> Option<String> {
+    snapshot.notes.get(number?.get() as usize - 1).map(|note| text::name(note))
+}
+
+/// A sentence on the file's pinned host memory, if it has any.
+pub fn pinned_host_memory(snapshot: &Snapshot) -> Option<String> {
+    let (bytes, events) = (snapshot.pinned_host_bytes, snapshot.pinned_host_events);
+    (bytes > 0 || events > 0).then(|| {
+        let (bytes, events) = (text::bytes(bytes), count(events, "event"));
+        format!("the file also has {bytes} of pinned host memory and {events} of that, which are not analysed")
+    })
+}
+
 /// Whose snapshot this is, as in "rank 3, step 10, device 0 (NVIDIA H100)".
 pub fn identity(snapshot: &Snapshot) -> String {
     let name = snapshot.device.name.as_deref().map(|name| format!(" ({})", text::name(name)));
     let parts = [
         snapshot.rank.map(|rank| format!("rank {rank}")),
         snapshot.step.map(|step| format!("step {step}")),
-        Some(format!("device {}{}", snapshot.device.index, name.unwrap_or_default())),
+        Some(device(snapshot).map_or("no device".into(), |index| {
+            format!("device {index}{}", name.unwrap_or_default())
+        })),
     ];
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 /// A phrase for each thing that a history lacks.
-pub fn caveats(missing: &Missing) -> Vec<String> {
+pub fn caveats(snapshot: &Snapshot, timeline: &Timeline) -> Vec<String> {
+    let missing = &snapshot.missing;
     let counts = [
         (missing.overwritten, "older event", "overwritten"),
         (missing.trimmed, "older event", "left out to fit a cap"),
@@ -60,5 +90,6 @@ pub fn caveats(missing: &Missing) -> Vec<String> {
     ];
     let counts = counts.into_iter().filter(|&(number, ..)| number > 0);
     let counts = counts.map(|(number, noun, fate)| format!("{} {fate}", count(number, noun)));
-    missing.began_mid_run.then(|| "begins mid-run".to_owned()).into_iter().chain(counts).collect()
+    let start = missing.began_mid_run.then(|| "begins mid-run".to_owned());
+    start.into_iter().chain(counts).chain(timeline.omissions()).collect()
 }

@@ -7,44 +7,12 @@ use ahash::AHashMap;
 use graphpool::report::Frame;
 use graphpool::snapshot::{FrameId, StackId, Stacks};
 
+use super::roles::{Role, backward_node, plain_name};
 use crate::text;
 
 /// The most frames of a stack that are shown, and that are searched for those.
 const MAX_SHOWN: usize = 128;
 const MAX_SEARCHED: usize = 1024;
-
-/// Parts of the paths of installed code. A path is taken to start with `/`.
-const LIBRARY_PATHS: [&str; 13] = [
-    "/site-packages/",
-    "/dist-packages/",
-    "/lib/python",
-    "/<frozen ",
-    "/torch/",
-    "/aten/",
-    "/c10/",
-    "/usr/include/",
-    "/.cargo/",
-    "/cargo/registry/",
-    "/cargo/git/",
-    "/rustc/",
-    "/rustlib/src/",
-];
-/// How the functions of unwinders, interpreters, dispatchers and allocators start.
-const PLUMBING: [&str; 11] = [
-    "torch::unwind",
-    "torch::CapturedTraceback",
-    "torch::cuda::(anonymous namespace)::gather",
-    "c10::",
-    "at::_ops::",
-    "at::detail::",
-    "at::(anonymous namespace)::",
-    "Py",
-    "_Py",
-    "__libc_",
-    "_start",
-];
-/// The files of Python's interpreter, whose functions have no common prefix.
-const INTERPRETER_PATHS: [&str; 4] = ["/Objects/", "/Python/", "/Modules/", "/Include/"];
 
 /// Where blocks came from.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,16 +21,6 @@ pub struct Site {
     line: Option<FrameId>,
     /// The library function that allocated for that line, if one did.
     via: Option<FrameId>,
-}
-
-/// In the order in which they are preferred for blame.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Role {
-    User,
-    Library,
-    /// It has no line to go to.
-    Binary,
-    Plumbing,
 }
 
 /// Classifies each frame and each stack once.
@@ -83,6 +41,7 @@ impl<'a> Sites<'a> {
         }
         let frames = self.stacks.frame_ids(stack).iter().copied();
         let line = frames.clone().min_by_key(|&frame| self.role(frame));
+        let line = line.filter(|&frame| !self.is_plumbing(frame));
         let mut inner = frames.take_while(|&frame| Some(frame) != line);
         let site = Site { line, via: inner.find(|&frame| !self.is_plumbing(frame)) };
         self.sites.insert(stack, site);
@@ -94,7 +53,7 @@ impl<'a> Sites<'a> {
         let (line, stacks) = (self.of(stack).line, self.stacks);
         let inner = self.frames(stack).into_iter().take_while(move |&frame| Some(frame) != line);
         let frames = inner.filter_map(|frame| stacks.frame(frame));
-        frames.map(|frame| without_parameters(&text::name(&frame.function)))
+        frames.map(|frame| text::name(&plain_name(&frame.function)))
     }
 
     /// The site's line and its library function, as text.
@@ -119,7 +78,10 @@ impl<'a> Sites<'a> {
         let Some(Frame { function, file, line, .. }) = self.stacks.frame(frame) else {
             return String::new();
         };
-        let function = without_parameters(&text::name(function));
+        if let Some(node) = backward_node(function) {
+            return text::name(node);
+        }
+        let function = text::name(&plain_name(function));
         match file.as_deref().map(text::name).zip(*line) {
             Some((file, line)) if function.is_empty() || function == "??" => {
                 format!("{file}:{line}")
@@ -138,30 +100,9 @@ impl<'a> Sites<'a> {
     }
 
     fn role(&mut self, id: FrameId) -> Role {
-        *self.roles.entry(id).or_insert_with(|| self.stacks.frame(id).map_or(Role::Plumbing, role))
-    }
-}
-
-fn role(frame: &Frame) -> Role {
-    let path = format!("/{}", frame.file.as_deref().unwrap_or_default());
-    let is_in = |folders: &[&str]| folders.iter().any(|folder| path.contains(folder));
-    // A user's Python or Rust function may have any name.
-    let is_native = !path.ends_with(".py") && !path.ends_with(".rs");
-    let is_plumbing = PLUMBING.iter().any(|start| frame.function.starts_with(start));
-    match frame.line {
-        _ if is_native && (is_plumbing || is_in(&INTERPRETER_PATHS)) => Role::Plumbing,
-        None => Role::Binary,
-        Some(_) if is_in(&LIBRARY_PATHS) => Role::Library,
-        Some(_) => Role::User,
-    }
-}
-
-/// A C++ function's name is followed by its parameters' types, which bury it.
-fn without_parameters(function: &str) -> String {
-    let function = function.replace("(anonymous namespace)::", "");
-    let is_signature = [")", ") const", "]"].iter().any(|end| function.ends_with(end));
-    match function.split_once('(') {
-        Some((name, _)) if is_signature && name.contains("::") => name.to_owned(),
-        _ => function,
+        *self
+            .roles
+            .entry(id)
+            .or_insert_with(|| self.stacks.frame(id).map_or(Role::Plumbing, Role::of))
     }
 }

@@ -1,29 +1,15 @@
-//! Each block's life, and the totals at each moment.
-//!
-//! A history may begin anywhere. A block that is freed without having been allocated, or that is
-//! live at the end without either, was there from the start.
+//! The totals at each moment of a history.
 
 use std::ops::Range;
 
-use ahash::AHashMap;
-use graphpool::snapshot::{Action, BlockState, Event, PoolIndex, Snapshot, StackId};
+use graphpool::snapshot::{Action, Snapshot};
+use rangemap::RangeSet;
+
+use super::lives::{Life, lives};
+use crate::text::count;
 
 /// The state after this many events. The reader's limits keep it within 32 bits.
 pub type Moment = u32;
-
-const FOREVER: Moment = Moment::MAX;
-
-/// A block, from its allocation until its owner let it go.
-pub struct Life {
-    pub address: u64,
-    /// As requested.
-    pub bytes: u64,
-    pub stream: u64,
-    pub pool: Option<PoolIndex>,
-    pub stack: StackId,
-    /// When it is live. This starts at 0 if the block is older than the history.
-    pub span: Range<Moment>,
-}
 
 pub struct Timeline {
     pub lives: Vec<Life>,
@@ -31,6 +17,8 @@ pub struct Timeline {
     pub live: Vec<u64>,
     /// Reserved bytes, by moment.
     pub reserved: Vec<u64>,
+    /// How many segments have gone with no event.
+    unreleased: u64,
 }
 
 impl Timeline {
@@ -46,16 +34,25 @@ impl Timeline {
         }
         (1..live.len()).for_each(|at| live[at] = live[at].wrapping_add(live[at - 1]));
 
-        let mut reserved = vec![super::reserved_bytes(snapshot); live.len()];
-        for (before, event) in snapshot.events.iter().enumerate().rev() {
-            let after = reserved[before + 1];
-            reserved[before] = match event.action {
-                Action::SegmentAlloc | Action::SegmentMap => after.saturating_sub(event.size),
-                Action::SegmentFree | Action::SegmentUnmap => after + event.size,
-                _ => after,
-            };
-        }
-        Self { lives, live, reserved }
+        let (reserved, unreleased) = reserved(snapshot, &live);
+        Self { lives, live, reserved, unreleased }
+    }
+
+    /// A phrase for each kind of event that must have happened, and is not in the history.
+    pub fn omissions(&self) -> Vec<String> {
+        let lacking =
+            |lacks: fn(&Life) -> bool| self.lives.iter().filter(|life| lacks(life)).count() as u64;
+        let omissions = [
+            (lacking(Life::lacks_start), "allocation", "live bytes may be overstated"),
+            (lacking(Life::lacks_end), "free", "live bytes may be overstated"),
+            (self.unreleased, "segment release", "reserved bytes may be understated"),
+        ];
+        let omissions = omissions.into_iter().filter(|&(number, ..)| number > 0);
+        omissions
+            .map(|(number, noun, effect)| {
+                format!("{} skipped, so earlier {effect}", count(number, noun))
+            })
+            .collect()
     }
 
     /// When the snapshot was taken.
@@ -69,57 +66,31 @@ impl Timeline {
     }
 }
 
-fn lives(snapshot: &Snapshot) -> Vec<Life> {
-    let life = |event: &Event, stack, span| {
-        let Event { address, size: bytes, stream, pool, .. } = *event;
-        Life { address, bytes, stream, pool, stack, span }
-    };
-    // If requests are recorded, a completion with none before it is of a block that had already died.
-    let has_requests = snapshot.events.iter().any(|event| event.action == Action::FreeRequested);
-    let mut lives = Vec::<Life>::new();
-    // The latest life at each address.
-    let mut tenants = AHashMap::new();
-    for (moment, event) in (1..).zip(&snapshot.events) {
-        let tenant = match event.action {
-            Action::Alloc => {
-                lives.push(life(event, event.stack, moment..FOREVER));
-                tenants.insert(event.address, lives.len() - 1)
+/// The bytes that were reserved at each moment, and how many segments the history has not recorded the release of.
+fn reserved(snapshot: &Snapshot, live: &[u64]) -> (Vec<u64>, u64) {
+    let range = |start: u64, size: u64| start..start.saturating_add(size);
+    let segments = snapshot.segments.iter().map(|segment| range(segment.address, segment.size));
+    let mut held: RangeSet<_> = segments.filter(|range| !range.is_empty()).collect();
+    let (mut total, mut unreleased) = (super::reserved_bytes(snapshot), 0);
+    let mut reserved = vec![total; live.len()];
+    for (before, event) in snapshot.events.iter().enumerate().rev() {
+        let range = range(event.address, event.size);
+        let lacking = || held.gaps(&range).map(|gap| gap.end - gap.start).sum::<u64>();
+        match event.action {
+            _ if range.is_empty() => {}
+            Action::SegmentAlloc | Action::SegmentMap => {
+                unreleased += u64::from(lacking() > 0);
+                total = total.saturating_sub(range.end - range.start - lacking());
+                held.remove(range);
             }
-            Action::FreeCompleted if has_requests => tenants.get(&event.address).copied(),
-            Action::FreeRequested | Action::FreeCompleted => {
-                Some(*tenants.entry(event.address).or_insert_with(|| {
-                    // The event's stack is the free's, which says nothing of who allocated it.
-                    lives.push(life(event, StackId::NONE, 0..FOREVER));
-                    lives.len() - 1
-                }))
+            Action::SegmentFree | Action::SegmentUnmap => {
+                total += lacking();
+                held.insert(range);
             }
-            _ => None,
-        };
-        if let Some(span) = tenant.map(|tenant| &mut lives[tenant].span) {
-            span.end = span.end.min(moment);
+            _ => {}
         }
+        // Whatever was live lay in some segment, even if no event tells of that.
+        reserved[before] = total.max(live[before]);
     }
-
-    for (segment, block) in snapshot.blocks().filter(|(_, block)| block.state == BlockState::Live) {
-        let (address, bytes, pool) = (block.address, block.requested, Some(segment.pool));
-        match tenants.remove(&address).map(|tenant| &mut lives[tenant]) {
-            Some(life) if life.span.end == FOREVER => {
-                life.pool = pool;
-                life.stack = if block.stack == StackId::NONE { life.stack } else { block.stack };
-            }
-            earlier => {
-                let span = earlier.map_or(0, |life| life.span.end)..FOREVER;
-                let (stream, stack) = (segment.stream, block.stack);
-                lives.push(Life { address, bytes, stream, pool, stack, span });
-            }
-        }
-    }
-    // The segments have the last word on what is live at the end, if the file has them.
-    if !snapshot.segments.is_empty() {
-        let end = snapshot.events.len() as Moment;
-        for tenant in tenants.into_values() {
-            lives[tenant].span.end = lives[tenant].span.end.min(end);
-        }
-    }
-    lives
+    (reserved, unreleased)
 }

@@ -8,6 +8,10 @@ use crate::text::{Bytes, count, percent};
 /// Neither graphpool nor PyTorch reserves memory in smaller steps.
 const GRANULE: u64 = 2 << 20;
 
+/// An allocator rounds its segments up, and the driver keeps a little for itself. With this much more than a
+/// request, a device is not full.
+const HEADROOM: u64 = 64 << 20;
+
 /// Something that is wrong, as a headline, its evidence and what to do.
 #[derive(Serialize)]
 pub struct Finding {
@@ -25,6 +29,8 @@ pub struct Finding {
 pub enum Cause {
     RequestTooLarge,
     OtherUsers,
+    ProcessLimit,
+    Unknown,
     LiveBlocks,
     PendingFrees,
     Graphs,
@@ -75,6 +81,10 @@ pub fn shortage(failure: &OutOfMemory, pools: &[Pool]) -> Finding {
     details.extend(holder.iter().map(|holder| share(holder, state)));
     let help = match cause {
         Cause::RequestTooLarge => "ask for less at a time",
+        Cause::ProcessLimit => {
+            "raise the limit, such as `set_per_process_memory_fraction`, or ask for less at a time"
+        }
+        Cause::Unknown => "take a snapshot at the failure, or record every action",
         Cause::OtherUsers => "look for other processes and libraries that use this device",
         Cause::PendingFrees => "let other streams catch up, or drop the graphs that pin blocks",
         Cause::Graphs => "let graphs share a pool, or drop those that are not needed",
@@ -92,12 +102,18 @@ fn ceiling(failure: &OutOfMemory) -> Option<String> {
     let needed = failure.state.reserved_bytes.saturating_add(to_reserve(failure.request_bytes));
     Some(match (failure.limit_bytes, failure.device_free_bytes) {
         (Some(limit), _) if limit < needed => format!("the limit is {}", Bytes(limit)),
-        // An allocator rounds its segments up, so a little more than the request may not do.
-        (_, Some(free)) if free / 2 > failure.request_bytes.max(32 << 20) => {
+        (_, Some(free)) if had_room(failure) => {
             format!("the device had {} free, so a limit on this process was reached", Bytes(free))
         }
         (_, free) => format!("the device had {} free", Bytes(free?)),
     })
+}
+
+/// Whether the device could have served the request, so that some limit must have refused it.
+fn had_room(failure: &OutOfMemory) -> bool {
+    failure
+        .device_free_bytes
+        .is_some_and(|free| free.saturating_sub(HEADROOM) > failure.request_bytes)
 }
 
 /// The least that has to be reserved to hold `request`.
@@ -130,7 +146,24 @@ fn cause(failure: &OutOfMemory, pools: &[Pool]) -> (Cause, Option<String>) {
         return (Cause::RequestTooLarge, None);
     }
     // Perfect packing would not have helped, or would only have put the failure off a little.
-    if idle < lacking || idle < reserved / 4 {
+    let is_packed = idle < lacking || idle < reserved / 4;
+    // PyTorch's files do not give its limit, which lies less than a request above what is reserved.
+    if failure.limit_bytes.is_none()
+        && had_room(failure)
+        && idle < request
+        && (request > reserved || !is_packed)
+    {
+        let reason =
+            format!("the request is more than the {} that was reserved and not live", Bytes(idle));
+        return (Cause::ProcessLimit, Some(reason));
+    }
+    if is_packed && failure.is_rough {
+        return (
+            Cause::Unknown,
+            Some("the history has skipped events, so less may have been live".into()),
+        );
+    }
+    if is_packed {
         return (Cause::LiveBlocks, None);
     }
     if !failure.is_current {
@@ -157,7 +190,13 @@ fn cause(failure: &OutOfMemory, pools: &[Pool]) -> (Cause, Option<String>) {
     .into_iter()
     .reduce(|a, b| if a.1 > b.1 { a } else { b })
     .expect("there are three");
-    (cause, Some(format!("{} was {state}", Bytes(bytes))))
+    let is_elsewhere = cause == Cause::Fragmentation && largest >= to_reserve(request);
+    let elsewhere = if is_elsewhere {
+        ", and the pieces that would do were kept for another stream or size"
+    } else {
+        ""
+    };
+    (cause, Some(format!("{} was {state}{elsewhere}", Bytes(bytes))))
 }
 
 /// How much of what is live a holder has, and whether it looks like a hoard.

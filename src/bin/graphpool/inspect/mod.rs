@@ -9,9 +9,11 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::files::{self, Input};
+use crate::analysis::Timeline;
+use crate::files::{self, Gpu, Input};
 use crate::{Failure, print};
-use report::Report;
+pub use findings::Finding;
+pub use report::Report;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,6 +23,8 @@ pub struct Args {
     /// How many call sites to give in each list
     #[arg(long, value_name = "N", default_value_t = 10)]
     top: usize,
+    #[command(flatten)]
+    gpu: Gpu,
     /// Print the result as JSON: an object, or for several files a list of them
     #[arg(long)]
     json: bool,
@@ -32,9 +36,11 @@ pub fn main(args: &Args) -> Result<(), Failure> {
     for path in &args.files {
         let input = Input::open(path)?;
         let name = input.name.clone();
-        let snapshots = input.snapshots()?;
+        let snapshots = args.gpu.read_all(input)?;
         let _progress = files::progress(format!("analysing {name}"));
-        let reports = snapshots.iter().map(|snapshot| Report::of(&name, snapshot, args.top));
+        let reports = snapshots
+            .iter()
+            .map(|snapshot| Report::of(&name, snapshot, &Timeline::of(snapshot), args.top));
         by_file.push(reports.collect::<Vec<_>>());
     }
     let reports: Vec<_> = by_file.iter().flatten().collect();
@@ -60,6 +66,7 @@ fn to_json(devices: &[Report]) -> Value {
         "allocated_bytes": sum(|report| report.allocated_bytes),
         "segments": sum(|report| report.segments),
         "events": sum(|report| report.events),
+        "pinned_host_bytes": devices.first().map(|report| report.pinned_host_bytes),
         "pools": devices.iter().flat_map(|report| &report.pools).collect::<Vec<_>>(),
         "findings": devices.iter().flat_map(|report| &report.findings).collect::<Vec<_>>(),
         "devices": devices,

@@ -23,6 +23,7 @@ pub fn report(report: &Report) -> String {
             Bytes(report.sleeping_bytes)
         );
     }
+    head.extend(report.pinned_host_memory.iter().map(|sentence| format!("\n{sentence}")));
     if !report.missing.is_empty() {
         head += &format!("\nhistory: {}", report.missing.join("; "));
     }
@@ -104,7 +105,8 @@ fn holders(live: &Holders, with_pools: bool) -> String {
     let mut rows = Vec::new();
     for row in &live.holders {
         let pool = if with_pools { format!("pool {}: ", row.origin.pool) } else { String::new() };
-        let origin = format!("{pool}{}", row.origin);
+        let note = row.note.as_ref().map_or(String::new(), |note| format!(" [{note}]"));
+        let origin = format!("{pool}{}{note}", row.origin);
         rows.push(vec![text::bytes(row.bytes), count(row.blocks, "block"), origin]);
     }
     if live.other_holders > 0 {

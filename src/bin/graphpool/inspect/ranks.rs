@@ -25,6 +25,9 @@ pub fn side_by_side(reports: &[&Report], top: usize) -> String {
     let totals = text::table("<>>>><", once(head.map(String::from).to_vec()).chain(rows));
     let mut parts = vec![totals, differences(&reports, top)];
     for (number, report) in reports.iter().enumerate() {
+        parts.extend(
+            report.pinned_host_memory.iter().map(|sentence| format!("#{number}: {sentence}")),
+        );
         parts.extend(report.findings.iter().map(|it| format!("#{number}: {}", prose::finding(it))));
     }
     parts.join("\n\n")

@@ -12,13 +12,15 @@ use crate::analysis::{self, Holder, Moment, Origin, Sites, Timeline};
 #[derive(Serialize)]
 pub struct Report {
     pub file: String,
-    pub device: u8,
+    pub device: Option<u8>,
     pub rank: Option<u64>,
     pub step: Option<u64>,
     pub reserved_bytes: u64,
     /// The part of `reserved_bytes` that a sleep has given back to the device.
     pub sleeping_bytes: u64,
     pub allocated_bytes: u64,
+    /// For the whole file, and no part of any other figure.
+    pub pinned_host_bytes: u64,
     pub segments: u64,
     pub events: u64,
     pub missing: Vec<String>,
@@ -29,6 +31,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     #[serde(skip)]
     pub identity: String,
+    #[serde(skip)]
+    pub pinned_host_memory: Option<String>,
     /// Every site's live bytes, for comparing ranks.
     #[serde(skip)]
     pub by_origin: BTreeMap<Origin, u64>,
@@ -85,6 +89,7 @@ pub struct Row {
     pub blocks: u64,
     pub largest_bytes: u64,
     pub freed_blocks: u64,
+    pub note: Option<String>,
     pub stack: Vec<String>,
 }
 
@@ -107,17 +112,19 @@ pub struct OutOfMemory {
     /// What the live blocks took, after rounding.
     #[serde(skip)]
     pub occupied_bytes: u64,
+    /// Whether the live bytes are only an upper bound, because the history has skipped events.
+    #[serde(skip)]
+    pub is_rough: bool,
     /// Its pool's id, if the file says.
     #[serde(skip)]
     pub pool_id: Option<(u64, u64)>,
 }
 
 impl Report {
-    pub fn of(file: &str, snapshot: &Snapshot, top: usize) -> Self {
-        let timeline = Timeline::of(snapshot);
+    pub fn of(file: &str, snapshot: &Snapshot, timeline: &Timeline, top: usize) -> Self {
         let sites = Sites::new(&snapshot.stacks);
-        let mut study = Study { snapshot, timeline: &timeline, sites, top };
-        let live = analysis::holders(&timeline, &mut study.sites, timeline.end());
+        let mut study = Study { snapshot, timeline, sites, top };
+        let live = analysis::holders(timeline, &mut study.sites, timeline.end());
         let (pools, out_of_memory) = (study.pools(&live), study.out_of_memory());
 
         let mut by_origin = BTreeMap::new();
@@ -136,7 +143,7 @@ impl Report {
             .collect();
         Self {
             file: file.to_owned(),
-            device: snapshot.device.index,
+            device: analysis::device(snapshot),
             rank: snapshot.rank,
             step: snapshot.step,
             reserved_bytes: analysis::reserved_bytes(snapshot),
@@ -144,12 +151,14 @@ impl Report {
             allocated_bytes: analysis::allocated_bytes(snapshot),
             segments: snapshot.segments.len() as u64,
             events: snapshot.missing.unknown.saturating_add(snapshot.events.len() as u64),
-            missing: analysis::caveats(&snapshot.missing),
+            missing: analysis::caveats(snapshot, timeline),
             pools,
             peak: study.state(timeline.peak(0..timeline.end() + 1)),
             peak_reserved_bytes: timeline.reserved.iter().copied().max().unwrap_or(0),
             out_of_memory,
             findings,
+            pinned_host_bytes: snapshot.pinned_host_bytes,
+            pinned_host_memory: analysis::pinned_host_memory(snapshot),
             identity: analysis::identity(snapshot),
             by_origin,
         }
@@ -201,7 +210,9 @@ impl Study<'_> {
                 }
             };
         let site = self.sites.of(stack);
-        let is_current = events[moment..].iter().all(|event| event.action == Action::Snapshot);
+        let is_current = events[moment..]
+            .iter()
+            .all(|event| matches!(event.action, Action::Snapshot | Action::Annotate));
         let occupied_bytes = if is_current {
             analysis::allocated_bytes(self.snapshot)
         } else {
@@ -223,6 +234,8 @@ impl Study<'_> {
             hidden_by_capture: shortage.as_ref().is_some_and(|it| it.hidden_by_capture),
             state: self.state(moment as Moment),
             is_current,
+            is_rough: !is_current
+                && self.timeline.lives.iter().any(|life| life.lacks_start() || life.lacks_end()),
             occupied_bytes,
         })
     }
@@ -253,6 +266,7 @@ impl Study<'_> {
             blocks: holder.blocks,
             largest_bytes: holder.largest,
             freed_blocks: holder.freed,
+            note: analysis::note(self.snapshot, holder.note),
             stack: self.sites.labels(holder.stack),
         }
     }

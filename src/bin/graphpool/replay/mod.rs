@@ -131,10 +131,15 @@ fn read(args: &Args) -> Result<(Trace, &'static str), Failure> {
     // If this fails, so does the read below, which reports it.
     let start = input.reader.fill_buf().unwrap_or_default();
     let start = start.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(start);
-    // How a pickle and JSON begin, and no line of a trace does.
-    if !matches!(start.trim_ascii_start(), [0x80 | b'{' | b'[', ..]) {
-        let trace = Trace::parse(&input.bytes()?);
-        return Ok((trace.map_err(|error| Failure::BadInput(format!("{name}: {error}")))?, "line"));
+    // How a pickle, gzip, JSON and HTML begin, and no line of a trace does.
+    if !matches!(start.trim_ascii_start(), [0x80 | 0x1F | b'{' | b'[' | b'<', ..]) {
+        return match Trace::parse(&input.bytes()?) {
+            Ok(trace) if trace.calls.is_empty() => {
+                Err(Failure::BadInput(format!("{name}: the trace is empty")))
+            }
+            Ok(trace) => Ok((trace, "line")),
+            Err(error) => Err(Failure::BadInput(format!("{name}: {error}"))),
+        };
     }
     let snapshot = args.gpu.read(input)?;
     if snapshot.events.is_empty() {

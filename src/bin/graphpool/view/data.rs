@@ -1,156 +1,197 @@
-//! What the page is given. Its size is bounded, however long the history.
+//! What the page is given for one device. Its size is bounded, however long the history.
 //!
 //! The page knows only some moments, its *samples*: all of a short history, and of a long one the
-//! peak of each stretch. It gets the blocks that are live at any sample, or if those are too many,
-//! the ones that cover the most of the chart. Totals are always exact.
+//! peak of each stretch. It gets the blocks that are there at any sample, or if those are too many,
+//! the ones that cover the most of the chart. Totals and the numbers of events are always exact.
 
 use std::cmp::Reverse;
-use std::hash::Hash;
 use std::ops::Range;
 
-use ahash::AHashMap;
-use graphpool::snapshot::{BlockState, PoolIndex, Snapshot, StackId};
+use graphpool::snapshot::{Event, Snapshot};
 use serde::Serialize;
 
-use super::samples::{MAX_BLOCKS, Samples, failures};
+use super::blocks::{Block, blocks};
+use super::samples::{Failure, MAX_BLOCKS, Samples, failures};
 use super::spans::spans;
-use crate::analysis::{self, Moment, Sites, Timeline};
+use super::tables::{Names, Tables};
+use crate::analysis::{Moment, Timeline};
+use crate::inspect::{Finding, Report};
 use crate::text::count;
 
-/// Rows are arrays, to keep the page small. `page.js` names their fields.
+/// Rows are arrays, to keep the page small. `device.js` names their fields, and most are positions in `names`.
 #[derive(Serialize)]
-pub struct Page {
-    file: String,
+pub struct Device {
     identity: String,
+    findings: Vec<Finding>,
+    /// What the history lacks, and what the page leaves out.
     caveats: Vec<String>,
-    /// Events so far, microseconds since the first, live bytes and reserved bytes.
-    samples: Vec<[u64; 4]>,
-    /// Sample, request and stack.
-    failures: Vec<[u64; 3]>,
-    /// Address, bytes, first sample, the sample after the last, pool, stack and state. By address.
-    blocks: Vec<[u64; 7]>,
-    /// Address, bytes, first sample, the sample after the last, pool, and 1 if it is expandable.
-    spans: Vec<[u64; 6]>,
-    pools: Vec<String>,
-    /// Site and frames.
-    stacks: Vec<(u64, Vec<u64>)>,
-    /// Line and library function.
-    sites: Vec<(String, Option<String>)>,
-    /// Text, and whether it is the user's code.
-    frames: Vec<(String, bool)>,
+    /// Whether events are missing before the first, and whether some are at unknown places.
+    lacks_start: bool,
+    has_gaps: bool,
+    /// The samples by which some event must have happened that the history has skipped.
+    omissions: Vec<u64>,
+    samples: Vec<Sample>,
+    failures: Vec<FailureRow>,
+    /// By address, as the spans are.
+    blocks: Vec<BlockRow>,
+    spans: Vec<SpanRow>,
+    #[serde(flatten)]
+    names: Names,
 }
 
-impl Page {
-    pub fn of(file: String, snapshot: &Snapshot) -> Self {
+/// Events so far, microseconds since the first, live bytes, reserved bytes, and the latest event.
+type Sample = (Moment, u64, u64, u64, Option<EventRow>);
+
+/// Action, address, bytes, stream, pool, stack and note.
+type EventRow = (&'static str, u64, u64, u64, u64, u64, u64);
+
+/// Sample, request and stack.
+type FailureRow = [u64; 3];
+
+/// Address, bytes, pool, stream, stack, note and flags. Then the samples at which it is first live, is first not,
+/// and is first gone. Then the events of its allocation and its free, or 0.
+type BlockRow = [u64; 12];
+
+/// Address, bytes, first sample, the sample after the last, pool, stream, and 1 if it is expandable and if asleep.
+type SpanRow = [u64; 8];
+
+impl Device {
+    pub fn of(snapshot: &Snapshot) -> Self {
         let (timeline, failures) = (Timeline::of(snapshot), failures(snapshot));
-        let samples = Samples::of(&timeline, &failures);
-        let (mut pools, mut stacks) = (Table::default(), Table::default());
-        let mut caveats = analysis::caveats(&snapshot.missing);
+        let (samples, mut tables) = (Samples::of(&timeline, &failures), Tables::default());
+        let Report { findings, missing: mut caveats, identity, pinned_host_memory, .. } =
+            Report::of("", snapshot, &timeline, 10);
+        caveats.extend(pinned_host_memory);
         if samples.count() < timeline.live.len() {
             let (shown, all) = (samples.count() as u64, snapshot.events.len() as u64);
             caveats.push(format!("{} shown of {}", count(shown, "peak"), count(all, "event")));
         }
 
         let mut blocks = blocks(snapshot, &timeline, &samples);
-        let left_out = keep_largest(&mut blocks, |block| area(block.bytes, &block.samples));
+        let left_out =
+            keep_largest(&mut blocks, |block| area(block.bytes, &(block.live.start..block.gone)));
         if left_out > 0 {
             caveats.push(format!("{} counted but not drawn", count(left_out, "small block")));
         }
         blocks.sort_by_key(|block| block.address);
-        let blocks =
-            blocks.into_iter().map(|Block { address, bytes, samples, pool, stack, state }| {
-                [
-                    address,
-                    bytes,
-                    samples.start,
-                    samples.end,
-                    pools.index(pool),
-                    stacks.index(stack),
-                    state,
-                ]
-            });
-        let blocks = blocks.collect();
 
-        let mut spans: Vec<_> = (spans(snapshot).into_iter())
-            .map(|span| {
-                let (Range { start, end }, when) = (span.addresses, samples.within(&span.moments));
-                let (pool, expandable) = (pools.index(span.tenure.pool), span.tenure.expandable);
-                [start, end - start, when.start, when.end, pool, expandable.into()]
-            })
-            .filter(|span| span[2] < span[3])
-            .collect();
+        let mut spans = span_rows(snapshot, &samples, &mut tables);
         let left_out = keep_largest(&mut spans, |span| area(span[1], &(span[2]..span[3])));
         if left_out > 0 {
             caveats.push(format!("{} not drawn", count(left_out, "small segment")));
         }
         spans.sort_unstable();
 
-        let failures = failures.into_iter().map(|(moment, request, stack)| {
-            [samples.within(&(moment..moment)).start, request, stacks.index(stack)]
-        });
-        let failures = failures.collect();
-
-        let mut names = Sites::new(&snapshot.stacks);
-        let (mut sites, mut frames) = (Table::default(), Table::default());
-        let stacks = stacks.keys.into_iter().map(|stack| {
-            let own = names.frames(stack).into_iter().map(|frame| frames.index(frame));
-            (sites.index(names.of(stack)), own.collect())
-        });
+        let missing = &snapshot.missing;
+        let failure_row =
+            |Failure { moment, request, stack }| [samples.at(moment), request, tables.stack(stack)];
         Self {
-            file,
-            identity: analysis::identity(snapshot),
+            identity,
+            findings,
             caveats,
-            samples: samples.rows(snapshot, &timeline),
-            failures,
-            blocks,
+            lacks_start: missing.began_mid_run || missing.overwritten > 0 || missing.trimmed > 0,
+            has_gaps: missing.gaps > 0 || missing.unknown > 0,
+            omissions: omissions(&timeline, &samples),
+            failures: failures.into_iter().map(failure_row).collect(),
+            samples: sample_rows(snapshot, &timeline, &samples, &mut tables),
+            blocks: blocks.into_iter().map(|block| block_row(block, &mut tables)).collect(),
             spans,
-            pools: pools.keys.into_iter().map(|pool| pool_title(snapshot, pool)).collect(),
-            stacks: stacks.collect(),
-            sites: sites.keys.into_iter().map(|site| names.describe(site)).collect(),
-            frames: frames
-                .keys
-                .into_iter()
-                .map(|id| (names.label(id), names.is_users(id)))
-                .collect(),
+            names: tables.into_names(snapshot),
         }
     }
-}
 
-struct Block {
-    address: u64,
-    bytes: u64,
-    samples: Range<u64>,
-    pool: Option<PoolIndex>,
-    stack: StackId,
-    /// 0 for live, 1 for pending and 2 for held by graphs.
-    state: u64,
-}
-
-fn blocks(snapshot: &Snapshot, timeline: &Timeline, samples: &Samples) -> Vec<Block> {
-    let live = timeline.lives.iter().map(|life| {
-        let (samples, pool, stack) = (samples.within(&life.span), life.pool, life.stack);
-        Block { address: life.address, bytes: life.bytes, samples, pool, stack, state: 0 }
-    });
-    // Only the segments tell of the other states, so they are known at the end alone.
-    let held = snapshot.blocks().filter_map(|(segment, block)| {
-        let state = match block.state {
-            BlockState::Pending => 1,
-            BlockState::GraphHeld => 2,
-            _ => return None,
-        };
-        let samples = samples.within(&(timeline.end()..Moment::MAX));
-        let (pool, stack) = (Some(segment.pool), block.stack);
-        Some(Block { address: block.address, bytes: block.size, samples, pool, stack, state })
-    });
-    live.chain(held).filter(|block| !block.samples.is_empty()).collect()
-}
-
-fn pool_title(snapshot: &Snapshot, pool: Option<PoolIndex>) -> String {
-    let kind = if analysis::is_private(snapshot, pool) { "Graph pool" } else { "Pool" };
-    match pool {
-        Some(_) => format!("{kind} {}", analysis::pool_name(snapshot, pool)),
-        None => "Released since, from a pool that the file does not name".to_owned(),
+    /// How well it would do to open the page on: a failure comes first, then any finding, and then size.
+    pub fn interest(&self) -> impl Ord + use<> {
+        let most_reserved = self.samples.iter().map(|sample| sample.3).max();
+        (!self.failures.is_empty(), !self.findings.is_empty(), most_reserved)
     }
+}
+
+fn sample_rows(
+    snapshot: &Snapshot,
+    timeline: &Timeline,
+    samples: &Samples,
+    tables: &mut Tables,
+) -> Vec<Sample> {
+    let first = snapshot.events.iter().map(|event| event.time_us).find(|&time| time > 0);
+    let row = |moment: Moment| {
+        let (at, event) = (moment as usize, snapshot.events[..moment as usize].last());
+        let time = event.map_or(0, |event| event.time_us).saturating_sub(first.unwrap_or(0));
+        let event =
+            event.map(|&Event { action, address, size, stream, pool, stack, note, .. }| {
+                (
+                    action.name(),
+                    address,
+                    size,
+                    tables.stream(stream),
+                    tables.pool(pool),
+                    tables.stack(stack),
+                    tables.note(note),
+                )
+            });
+        (moment, time, timeline.live[at], timeline.reserved[at], event)
+    };
+    samples.moments().map(row).collect()
+}
+
+fn block_row(block: Block, tables: &mut Tables) -> BlockRow {
+    let Block {
+        address,
+        bytes,
+        pool,
+        stream,
+        stack,
+        note,
+        flags,
+        live,
+        gone,
+        events: [born, died],
+    } = block;
+    let [pool, stream, stack, note] =
+        [tables.pool(pool), tables.stream(stream), tables.stack(stack), tables.note(note)];
+    [
+        address,
+        bytes,
+        pool,
+        stream,
+        stack,
+        note,
+        flags,
+        live.start,
+        live.end,
+        gone,
+        born.into(),
+        died.into(),
+    ]
+}
+
+fn span_rows(snapshot: &Snapshot, samples: &Samples, tables: &mut Tables) -> Vec<SpanRow> {
+    let rows = spans(snapshot).into_iter().map(|span| {
+        let (Range { start, end }, when, tenure) =
+            (span.addresses, samples.within(&span.moments), span.tenure);
+        let (pool, stream) = (tables.pool(tenure.pool), tables.stream(tenure.stream));
+        [
+            start,
+            end - start,
+            when.start,
+            when.end,
+            pool,
+            stream,
+            tenure.expandable.into(),
+            tenure.asleep.into(),
+        ]
+    });
+    rows.filter(|span| span[2] < span[3]).collect()
+}
+
+fn omissions(timeline: &Timeline, samples: &Samples) -> Vec<u64> {
+    let starts =
+        timeline.lives.iter().filter(|life| life.lacks_start()).map(|life| life.span.start);
+    let ends = timeline.lives.iter().filter(|life| life.lacks_end()).map(|life| life.span.end);
+    let mut all: Vec<_> = starts.chain(ends).map(|moment| samples.at(moment)).collect();
+    all.sort_unstable();
+    all.dedup();
+    all
 }
 
 fn area(bytes: u64, samples: &Range<u64>) -> u64 {
@@ -165,25 +206,4 @@ fn keep_largest<T>(items: &mut Vec<T>, size: impl Fn(&T) -> u64) -> u64 {
         items.truncate(MAX_BLOCKS);
     }
     extra as u64
-}
-
-/// Numbers keys in the order in which they are first met.
-struct Table<K> {
-    keys: Vec<K>,
-    indices: AHashMap<K, u64>,
-}
-
-impl<K> Default for Table<K> {
-    fn default() -> Self {
-        Self { keys: Vec::new(), indices: AHashMap::new() }
-    }
-}
-
-impl<K: Copy + Eq + Hash> Table<K> {
-    fn index(&mut self, key: K) -> u64 {
-        *self.indices.entry(key).or_insert_with(|| {
-            self.keys.push(key);
-            self.keys.len() as u64 - 1
-        })
-    }
 }

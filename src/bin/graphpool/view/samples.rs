@@ -10,7 +10,6 @@ const MAX_SAMPLES: Moment = 20_000;
 /// Enough for the chart's width.
 const MIN_SAMPLES: Moment = 625;
 pub const MAX_BLOCKS: usize = 200_000;
-const MAX_FAILURES: usize = 100;
 
 /// In order. The first and the last moment are among them.
 pub struct Samples(Vec<Moment>);
@@ -33,7 +32,7 @@ impl Samples {
     }
 
     fn peaks(timeline: &Timeline, most: Moment, failures: &[Failure]) -> Self {
-        let also = failures.iter().map(|&(moment, ..)| moment);
+        let also = failures.iter().map(|failure| failure.moment);
         let count = timeline.end() + 1;
         let stride = count.div_ceil(most);
         let starts = (0..count).step_by(stride as usize);
@@ -48,34 +47,39 @@ impl Samples {
         self.0.len()
     }
 
-    /// The positions of the samples among `moments`.
-    pub fn within(&self, moments: &Range<Moment>) -> Range<u64> {
-        let first_from = |moment| self.0.partition_point(|&sample| sample < moment) as u64;
-        first_from(moments.start)..first_from(moments.end)
+    pub fn moments(&self) -> impl Iterator<Item = Moment> {
+        self.0.iter().copied()
     }
 
-    pub fn rows(&self, snapshot: &Snapshot, timeline: &Timeline) -> Vec<[u64; 4]> {
-        let first = snapshot.events.iter().map(|event| event.time_us).find(|&time| time > 0);
-        let rows = self.0.iter().map(|&moment| moment as usize).map(|at| {
-            let time = snapshot.events[..at].last().map_or(0, |event| event.time_us);
-            let time = time.saturating_sub(first.unwrap_or(0));
-            [at as u64, time, timeline.live[at], timeline.reserved[at]]
-        });
-        rows.collect()
+    /// The position of the first sample that is not before `moment`.
+    pub fn at(&self, moment: Moment) -> u64 {
+        self.0.partition_point(|&sample| sample < moment) as u64
+    }
+
+    /// The positions of the samples among `moments`.
+    pub fn within(&self, moments: &Range<Moment>) -> Range<u64> {
+        self.at(moments.start)..self.at(moments.end)
     }
 }
 
-/// When a request failed, its size, and who made it.
-pub type Failure = (Moment, u64, StackId);
+/// A request that has failed.
+pub struct Failure {
+    pub moment: Moment,
+    pub request: u64,
+    pub stack: StackId,
+}
 
-/// The last of them, newest first.
+/// All of them, oldest first.
 pub fn failures(snapshot: &Snapshot) -> Vec<Failure> {
-    let events = snapshot.events.iter().enumerate().rev();
-    let failed = events.filter(|(_, event)| event.action == Action::OutOfMemory);
-    let recorded = failed.map(|(index, event)| (index as Moment + 1, event.size, event.stack));
-    let end = snapshot.events.len() as Moment;
-    let last = snapshot.out_of_memory.iter().map(|it| (end, it.request, it.stack));
-    let mut failures: Vec<_> = last.chain(recorded).take(MAX_FAILURES).collect();
-    failures.dedup_by_key(|&mut (moment, ..)| moment);
+    let failed =
+        (1..).zip(&snapshot.events).filter(|(_, event)| event.action == Action::OutOfMemory);
+    let mut failures: Vec<_> = failed
+        .map(|(moment, event)| Failure { moment, request: event.size, stack: event.stack })
+        .collect();
+    if let Some(shortage) = &snapshot.out_of_memory {
+        let moment = snapshot.events.len() as Moment;
+        failures.pop_if(|last| last.moment == moment);
+        failures.push(Failure { moment, request: shortage.request, stack: shortage.stack });
+    }
     failures
 }

@@ -18,6 +18,9 @@ pub struct Tenure {
     pub pool: Option<PoolIndex>,
     /// Whether it is one segment with an expandable neighbour.
     pub expandable: bool,
+    pub stream: u64,
+    /// Whether it is asleep at the end.
+    pub asleep: bool,
     /// Where it started and when it was released, which also keep neighbours apart in a map.
     start: u64,
     until: Moment,
@@ -28,7 +31,14 @@ pub fn spans(snapshot: &Snapshot) -> Vec<Span> {
     let (mut spans, mut reserved) = (Vec::new(), RangeMap::new());
     for segment in snapshot.segments.iter().filter(|segment| segment.size > 0) {
         let (start, pool, expandable) = (segment.address, Some(segment.pool), segment.expandable);
-        let tenure = Tenure { pool, expandable, start, until: Moment::MAX };
+        let tenure = Tenure {
+            pool,
+            expandable,
+            stream: segment.stream,
+            asleep: segment.asleep,
+            start,
+            until: Moment::MAX,
+        };
         reserved.insert(start..start + segment.size, tenure);
     }
     for (index, event) in snapshot.events.iter().enumerate().rev() {
@@ -45,8 +55,17 @@ pub fn spans(snapshot: &Snapshot) -> Vec<Span> {
             }
             Action::SegmentFree | Action::SegmentUnmap => {
                 let expandable = event.action == Action::SegmentUnmap;
-                reserved
-                    .insert(range, Tenure { pool: event.pool, expandable, start, until: moment });
+                reserved.insert(
+                    range,
+                    Tenure {
+                        pool: event.pool,
+                        expandable,
+                        stream: event.stream,
+                        asleep: false,
+                        start,
+                        until: moment,
+                    },
+                );
             }
             _ => {}
         }

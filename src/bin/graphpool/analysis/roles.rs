@@ -1,0 +1,183 @@
+//! Whose code a frame is, going by its path and its function's name.
+
+use graphpool::report::Frame;
+
+/// Parts of the paths of installed code. A path is taken to start with `/`, and to have no other separator.
+const LIBRARY_PATHS: [&str; 12] = [
+    "/site-packages/",
+    "/dist-packages/",
+    "/lib/python",
+    "/Lib/",
+    "/<frozen ",
+    "/aten/",
+    "/c10/",
+    "/.cargo/",
+    "/cargo/registry/",
+    "/cargo/git/",
+    "/rustc/",
+    "/rustlib/src/",
+];
+
+/// What follows `torch/` in PyTorch's own paths. A user's folder may have that name too.
+const IN_TORCH: [&str; 24] = [
+    "_",
+    "amp/",
+    "ao/",
+    "autograd/",
+    "backends/",
+    "compiler/",
+    "csrc/",
+    "cuda/",
+    "distributed/",
+    "distributions/",
+    "export/",
+    "functional.py",
+    "fx/",
+    "include/",
+    "jit/",
+    "multiprocessing/",
+    "nested/",
+    "nn/",
+    "optim/",
+    "overrides.py",
+    "serialization.py",
+    "sparse/",
+    "storage.py",
+    "utils/",
+];
+
+/// Parts of the paths of compilers, and of the code that they write.
+const COMPILER_PATHS: [&str; 9] = [
+    "/torchinductor",
+    "/inductor_cache/",
+    "/torch_compile_cache/",
+    "/.triton/",
+    "/<eval_with_key>",
+    "/torch/_inductor/",
+    "/torch/_dynamo/",
+    "/torch/_functorch/",
+    "/torch/fx/",
+];
+
+/// How the native functions of unwinders, interpreters, runtimes, dispatchers and allocators start.
+const PLUMBING: [&str; 26] = [
+    "torch::unwind",
+    "torch::CapturedTraceback",
+    "torch::cuda::gather",
+    "torch::autograd::Engine::",
+    "torch::autograd::Node::",
+    "torch::autograd::python::",
+    "c10::",
+    "at::detail::",
+    "at::empty",
+    "at::_ops::empty",
+    "at::native::empty",
+    "at::native::resize_",
+    "at::TensorIterator",
+    "at::create_out",
+    "at::structured_",
+    "at::wrapper_",
+    "pybind11::",
+    "std::",
+    "__gnu_cxx::",
+    "Py",
+    "_Py",
+    "__libc_",
+    "__clone",
+    "execute_native_thread_routine",
+    "BaseThreadInitThunk",
+    "RtlUserThreadStart",
+];
+
+/// The functions that a thread or a process begins with. A user's own may start with the same letters.
+const ENTRY_POINTS: [&str; 5] = ["_start", "start_thread", "thread_start", "clone", "clone3"];
+
+/// Parts of the paths of Python's interpreter and of the C and C++ runtimes, whose functions have no common prefix.
+const RUNTIME_PATHS: [&str; 11] = [
+    "/Objects/",
+    "/Python/",
+    "/Modules/",
+    "/Include/",
+    "/usr/include/",
+    "/include/c++/",
+    "/libstdc++",
+    "/sysdeps/",
+    "/nptl/",
+    "/csu/",
+    "/MSVC/",
+];
+
+/// libtorch's namespaces. A build with debug information has lines for them, in files with bare names.
+const TORCH_NAMESPACES: [&str; 4] = ["at::", "torch::", "c10d::", "caffe2::"];
+
+/// In the order in which they are preferred for blame.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    User,
+    Library,
+    /// A step of a backward pass, which runs on a thread of its own with no line of the user's.
+    BackwardNode,
+    /// It has no line that anyone would go to, but its name says what the memory is for.
+    Operator,
+    Compiler,
+    Plumbing,
+}
+
+impl Role {
+    pub fn of(frame: &Frame) -> Self {
+        let path = format!("/{}", frame.file.as_deref().unwrap_or_default()).replace('\\', "/");
+        let is_in = |parts: &[&str]| parts.iter().any(|part| path.contains(part));
+        let name = plain_name(&frame.function);
+        let starts_with = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
+        // A user's Python or Rust function may have any name.
+        let is_native = !path.ends_with(".py") && !path.ends_with(".rs") && !path.ends_with('>');
+        let is_plumbing = starts_with(&PLUMBING)
+            || ENTRY_POINTS.contains(&name.as_str())
+            || name.ends_with("::redispatch")
+            || is_in(&RUNTIME_PATHS);
+        let is_torch = |rest: &str| IN_TORCH.iter().any(|part| rest.starts_with(part));
+        match frame.line {
+            _ if is_native && backward_node(&frame.function).is_some() => Self::BackwardNode,
+            _ if is_native && is_plumbing => Self::Plumbing,
+            None if matches!(name.as_str(), "" | "??") => Self::Plumbing,
+            None => Self::Operator,
+            _ if is_native && starts_with(&TORCH_NAMESPACES) => Self::Operator,
+            _ if is_in(&COMPILER_PATHS) => Self::Compiler,
+            // Python gives this name to code that a library has written, such as a dataclass's.
+            _ if path == "/<string>" && name != "<module>" => Self::Compiler,
+            _ if is_in(&LIBRARY_PATHS) || path.split("/torch/").skip(1).any(is_torch) => {
+                Self::Library
+            }
+            _ => Self::User,
+        }
+    }
+}
+
+/// The name of the node of a backward pass that `function` runs, such as `BmmBackward0`.
+pub fn backward_node(function: &str) -> Option<&str> {
+    let (node, _) = function.strip_prefix("torch::autograd::")?.split_once("::apply(")?;
+    let node = node.strip_prefix("CppNode<").and_then(|own| own.strip_suffix('>')).unwrap_or(node);
+    Some(node.trim_start_matches("generated::"))
+}
+
+/// A C++ function's name without the types of its result, its template and its parameters, which bury it.
+pub fn plain_name(function: &str) -> String {
+    let function = function.replace("(anonymous namespace)::", "");
+    let is_signature = [")", ") const", "]"].iter().any(|end| function.ends_with(end));
+    if !is_signature || !function.contains('(') {
+        return function;
+    }
+    let (mut name, mut depth) = (String::new(), 0usize);
+    for character in function.chars() {
+        match character {
+            '<' if !name.trim_end_matches('<').ends_with("operator") => depth += 1,
+            '>' if depth > 0 => depth -= 1,
+            _ if depth > 0 => {}
+            '(' => break,
+            // All until now has been the result's type.
+            ' ' if !name.ends_with("operator") => name.clear(),
+            _ => name.push(character),
+        }
+    }
+    if name.is_empty() { function } else { name }
+}
