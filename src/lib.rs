@@ -1,4 +1,33 @@
-#![doc = include_str!("../README.md")]
+//! A CUDA allocator for programs that use CUDA graphs.
+//!
+//! A graph bakes device addresses into its nodes. An allocator that knows nothing of graphs gives those addresses
+//! to someone else, and the next replay corrupts them in silence. graphpool gives each capture a private pool,
+//! keeps all that the graph points at for as long as it can replay, and checks that nothing has been left behind.
+//!
+//! ```
+//! // With no GPU, this is a stand-in on the host.
+//! let alloc = graphpool::Allocator::for_device(0)?;
+//! let stream = alloc.device().new_stream()?;
+//! let input = alloc.allocate(4, &stream)?;
+//!
+//! let (graph, output) = alloc.private_pool().capture(&stream, |_| alloc.copy_out(&input, &stream))?;
+//! input.write(&stream, &[1.5f32])?;
+//! graph.replay(&stream)?;
+//! assert_eq!(output.read::<f32>(&stream)?, [1.5]);
+//! # Ok::<(), graphpool::Error>(())
+//! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Allocate | [`Allocator`] and [`Buffer`]; for cudarc, [`typed`]; for bare addresses, [`raw`] |
+//! | Capture and replay | [`Pool`] and [`Graph`] |
+//! | Keep a graph for each batch size | [`GraphSet`] |
+//! | Have graphs recorded as a program needs them | [`GraphTree`] |
+//! | Grow a cache under its graphs | [`GrowableBuffer`] |
+//! | Find what holds the memory | [`profile`], [`history`] and [`snapshot`] |
+//! | Understand a failure | [`Error`] and [`report`] |
+//!
+//! The manual is the folder `docs` of this crate's source. It begins with `tutorial.md` and `concepts.md`.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("graphpool needs 64-bit Linux");
@@ -54,8 +83,9 @@ pub use pool::{
 #[cfg(graphpool_shuttle)]
 pub use sync::scheduled::forget_thread_locals;
 
-/// Runs the examples in `docs/` as tests.
+/// Runs the examples in the README and in `docs/` as tests.
 #[cfg(doctest)]
+#[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/allocation.md")]
 #[doc = include_str!("../docs/capture.md")]
 #[doc = include_str!("../docs/checks.md")]
@@ -69,4 +99,5 @@ pub use sync::scheduled::forget_thread_locals;
 #[doc = include_str!("../docs/sleep.md")]
 #[doc = include_str!("../docs/snapshots.md")]
 #[doc = include_str!("../docs/trees.md")]
+#[doc = include_str!("../docs/tutorial.md")]
 struct Manual;
