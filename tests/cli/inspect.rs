@@ -32,7 +32,7 @@ fn hoarded_blocks_are_blamed_for_running_out() {
     out of memory: train.py:79 (<module>) asked for 48.0 MiB
       770.0 MiB was reserved, and 737.1 MiB of it (96%) was live
       the device had 70.7 GiB free, so a limit on this process was reached
-      train.py:79 (<module>) held 85% of that: 624.0 MiB in 13 blocks of 48.0 MiB, with no free on record
+      train.py:79 (<module>) held 85% of what was live: 624.0 MiB in 13 blocks of 48.0 MiB, and had freed none
         > train.py:79 (<module>)
     help: free these blocks sooner, or make them smaller
     ");

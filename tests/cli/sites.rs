@@ -31,7 +31,11 @@ const ALLOCATOR: [(&str, &str, u32); 5] = [
     ("at::TensorIteratorBase::fast_set_up(at::TensorIteratorConfig const&)", "??", 0),
 ];
 
-const THREAD: [(&str, &str, u32); 5] = [
+const THREAD: [(&str, &str, u32); 9] = [
+    ("cfunction_call", "methodobject.c", 543),
+    ("ffi_call_unix64", "unix64.S", 104),
+    ("gomp_thread_start", "../libgomp/team.c", 129),
+    ("__GI___clone3", "??", 0),
     (
         "torch::autograd::Engine::thread_main(std::shared_ptr<torch::autograd::GraphTask> const&)",
         "engine.cpp",
@@ -56,8 +60,12 @@ fn installed_and_generated_code_is_never_the_site() {
         r"C:\proj\.venv\Lib\site-packages\torch\nn\modules\linear.py",
         r"C:\Python312\Lib\contextlib.py",
         "/src/pytorch/torch/nn/functional.py",
-        "/tmp/torchinductor_u/ab/cabc.py",
-        r"C:\Users\u\AppData\Local\Temp\torchinductor_u\ab\cabc.py",
+        r"C:\Anaconda3\lib\copy.py",
+        "/usr/lib64/python3.9/copy.py",
+        "/scratch/ab/cabcdefghijklmnopqrstuvwxyz234567abcdefghijklmnopqrs.py",
+        "code/__torch__/model.py",
+        "library/std/src/rt.rs",
+        "extension.cpp",
         "<eval_with_key>.7",
         "<string>",
     ] {
@@ -73,9 +81,14 @@ fn a_users_code_may_have_any_name() {
         ("Pyramid", "model.py"),
         ("<module>", "<string>"),
         ("clone", "src/cache.rs"),
+        ("load", r"C:\proj\Lib\model.py"),
+        ("load", "/repo/lib/python/model.py"),
+        ("run", "/home/u/torchinductor_bench/run.py"),
         ("clone_weights", "engine.cpp"),
+        ("PyramidNet::forward", "/home/u/app/Modules/model.cpp"),
     ] {
-        let (site, _) = blamed(&[(function, path, 5), ("main", "train.py", 3)]);
+        let caller = if path.ends_with(".cpp") { "main.cpp" } else { "train.py" };
+        let (site, _) = blamed(&[(function, path, 5), ("main", caller, 3)]);
         assert_eq!(site, format!("{path}:5 ({function})"));
     }
 }
@@ -102,7 +115,7 @@ fn native_frames_give_the_operator_or_the_backward_node() {
         (&[operator], "Blas.cpp:9 (at::native::bmm_out)", ""),
         (&[], "(no stack)", ""),
     ] {
-        assert_eq!(blamed(&[&ALLOCATOR, frames, &THREAD].concat()), (site.into(), via.into()));
+        assert_eq!(blamed(&[&ALLOCATOR[..], frames, &THREAD].concat()), (site.into(), via.into()));
     }
 }
 

@@ -36,8 +36,8 @@ fn no_choice_of_actions_gives_a_peak_that_the_file_rules_out() {
                 (number(&json["peak"]["live_bytes"]), number(&truth["peak"]["live_bytes"]));
             assert!(live <= number(&truth["peak_reserved_bytes"]), "{name}, {choice:05b}: {live}");
             assert!(live <= number(&json["peak"]["reserved_bytes"]));
-            // With no allocation and no free, the history says nothing of blocks at all.
-            let says_why = json["missing"] != json!([]) || choice & 0b111 == 0b111;
+            // A history with no allocation, free or new segment shows no sign of having skipped any.
+            let says_why = json["missing"] != json!([]) || choice & 0b1111 == 0b1111;
             assert!(
                 live == true_peak || says_why || choice & 0b10 != 0,
                 "{name}, {choice:05b}: {live}"
@@ -99,5 +99,25 @@ fn a_released_segment_was_the_default_pools_if_there_is_no_other() {
         (vec![segment(0, 1, &[(512, "free")])], "unknown"),
     ] {
         assert_eq!(report(file(&segments, &events))["peak"]["holders"][0]["pool"], pool);
+    }
+}
+
+#[test]
+fn skipped_events_are_never_taken_for_fragmentation() {
+    let failure = json!({"action": "oom", "size": 4 * MIB, "device_free": 0});
+    let mark = |action| json!({"action": action, "addr": 0, "size": 16 * MIB});
+    let idle = segment(0, 0, &[(512, "a.py"), (16 * MIB - 512, "free")]);
+    let later = segment(64 * MIB, 0, &[(64 * MIB, "a.py")]);
+    for (segments, events) in [
+        // The program has caught the failure, and dropped its blocks.
+        (vec![idle.clone()], vec![alloc(512, 15 * MIB, "hoard.py"), failure.clone()]),
+        (vec![], vec![mark("segment_alloc"), failure.clone(), mark("segment_free")]),
+        (vec![idle, later], vec![failure, alloc(64 * MIB, 64 * MIB, "a.py")]),
+    ] {
+        assert_eq!(
+            report(file(&segments, &events))["findings"][0]["cause"],
+            "unknown",
+            "{events:?}"
+        );
     }
 }

@@ -54,7 +54,9 @@ fn a_long_file_is_found_truncated_without_being_read() {
 #[test]
 fn other_kinds_of_file_are_told_apart() {
     assert_refused("", "empty");
-    assert_refused("alloc 0 8 0", "not a snapshot: expected a pickle");
+    assert_refused("hello", "not a snapshot: expected a pickle");
+    assert_refused("alloc 0 8 0", "may be a trace");
+    assert_refused(pickle(&[b"]"]).repeat(2), "several pickles");
     assert_refused(b"\x28\xB5\x2F\xFD", "compressed");
     assert_refused(b"PK\x03\x04", "torch.save");
     assert_refused("\n<!DOCTYPE html>", "HTML page");

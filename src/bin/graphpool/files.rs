@@ -11,7 +11,7 @@ use graphpool::snapshot::{ReadError, Snapshot};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::Failure;
-use crate::text;
+use crate::{analysis, text};
 
 /// An open input file.
 pub struct Input {
@@ -66,11 +66,12 @@ impl Gpu {
         let name = input.name.clone();
         let mut snapshots = input.snapshots()?;
         let all = indices(&snapshots);
-        snapshots.retain(|snapshot| self.gpu.is_none_or(|gpu| gpu == snapshot.device.index));
-        if snapshots.is_empty() {
-            return Err(Failure::BadInput(format!("{name}: --gpu must be one of {all:?}")));
+        snapshots.retain(|snapshot| self.gpu.is_none() || self.gpu == analysis::device(snapshot));
+        match (&snapshots[..], &all[..]) {
+            ([], []) => Err(Failure::BadInput(format!("{name}: the file has no device for --gpu"))),
+            ([], _) => Err(Failure::BadInput(format!("{name}: --gpu must be one of {all:?}"))),
+            _ => Ok(snapshots),
         }
-        Ok(snapshots)
     }
 
     /// The device that has been named, or else the one with the most memory.
@@ -78,11 +79,8 @@ impl Gpu {
         let name = input.name.clone();
         let snapshots = self.read_all(input)?;
         let all = indices(&snapshots);
-        let chosen = snapshots
-            .into_iter()
-            .rev()
-            .max_by_key(crate::analysis::reserved_bytes)
-            .unwrap_or_default();
+        let chosen =
+            snapshots.into_iter().rev().max_by_key(analysis::reserved_bytes).unwrap_or_default();
         if all.len() > 1 {
             let index = chosen.device.index;
             let choice = format!("has devices {all:?}; using {index}, or choose with --gpu");
@@ -93,7 +91,7 @@ impl Gpu {
 }
 
 fn indices(snapshots: &[Snapshot]) -> Vec<u8> {
-    snapshots.iter().map(|snapshot| snapshot.device.index).collect()
+    snapshots.iter().filter_map(analysis::device).collect()
 }
 
 /// Shows that `work` is going on until it is dropped, if standard error is a terminal.

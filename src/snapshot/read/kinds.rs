@@ -20,6 +20,9 @@ pub(super) fn by_first_bytes(start: &[u8]) -> &'static str {
             "the file is compressed, and not just once with gzip: unpack it first"
         }
         [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..] => "the file is UTF-16 text: JSON must be UTF-8",
+        _ if [&b"#"[..], b"alloc ", b"capture "].iter().any(|line| start.starts_with(line)) => {
+            "the file is not a snapshot, but may be a trace, which only `replay` reads, and without gzip"
+        }
         _ => "not a snapshot: expected a pickle of protocol 2 or later, or JSON",
     }
 }

@@ -21,6 +21,11 @@ pub(super) fn parse(input: BufReader<impl Read>) -> Result<(Tree, Value)> {
         if let Some(root) =
             machine.step().map_err(|error| error.at(format_args!("byte {offset}")))?
         {
+            if machine.input.fill_buf()?.first() == Some(&op::PROTO) {
+                return Err(invalid(
+                    "the file holds several pickles: save each snapshot in a file of its own",
+                ));
+            }
             return Ok((machine.tree, root));
         }
     }

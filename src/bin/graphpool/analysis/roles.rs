@@ -3,11 +3,12 @@
 use graphpool::report::Frame;
 
 /// Parts of the paths of installed code. A path is taken to start with `/`, and to have no other separator.
-const LIBRARY_PATHS: [&str; 12] = [
+const LIBRARY_PATHS: &[&str] = &[
     "/site-packages/",
     "/dist-packages/",
-    "/lib/python",
-    "/Lib/",
+    "/lib/python3",
+    "/lib/python2",
+    "/lib64/python3",
     "/<frozen ",
     "/aten/",
     "/c10/",
@@ -16,10 +17,17 @@ const LIBRARY_PATHS: [&str; 12] = [
     "/cargo/git/",
     "/rustc/",
     "/rustlib/src/",
+    "/library/std/",
+    "/library/core/",
+    "/library/alloc/",
+    "/vendor/",
+    "/include/thrust/",
+    "/include/cub/",
+    "/include/cccl/",
 ];
 
 /// What follows `torch/` in PyTorch's own paths. A user's folder may have that name too.
-const IN_TORCH: [&str; 24] = [
+const IN_TORCH: &[&str] = &[
     "_",
     "amp/",
     "ao/",
@@ -38,7 +46,9 @@ const IN_TORCH: [&str; 24] = [
     "multiprocessing/",
     "nested/",
     "nn/",
+    "onnx/",
     "optim/",
+    "random.py",
     "overrides.py",
     "serialization.py",
     "sparse/",
@@ -47,8 +57,9 @@ const IN_TORCH: [&str; 24] = [
 ];
 
 /// Parts of the paths of compilers, and of the code that they write.
-const COMPILER_PATHS: [&str; 9] = [
-    "/torchinductor",
+const COMPILER_PATHS: &[&str] = &[
+    "/torchinductor_cache/",
+    "/__torch__/",
     "/inductor_cache/",
     "/torch_compile_cache/",
     "/.triton/",
@@ -60,7 +71,7 @@ const COMPILER_PATHS: [&str; 9] = [
 ];
 
 /// How the native functions of unwinders, interpreters, runtimes, dispatchers and allocators start.
-const PLUMBING: [&str; 26] = [
+const PLUMBING: &[&str] = &[
     "torch::unwind",
     "torch::CapturedTraceback",
     "torch::cuda::gather",
@@ -80,7 +91,8 @@ const PLUMBING: [&str; 26] = [
     "pybind11::",
     "std::",
     "__gnu_cxx::",
-    "Py",
+    "__Pyx_",
+    "__GI_",
     "_Py",
     "__libc_",
     "__clone",
@@ -90,14 +102,10 @@ const PLUMBING: [&str; 26] = [
 ];
 
 /// The functions that a thread or a process begins with. A user's own may start with the same letters.
-const ENTRY_POINTS: [&str; 5] = ["_start", "start_thread", "thread_start", "clone", "clone3"];
+const ENTRY_POINTS: &[&str] = &["_start", "start_thread", "thread_start", "clone", "clone3"];
 
-/// Parts of the paths of Python's interpreter and of the C and C++ runtimes, whose functions have no common prefix.
-const RUNTIME_PATHS: [&str; 11] = [
-    "/Objects/",
-    "/Python/",
-    "/Modules/",
-    "/Include/",
+/// Parts of the paths of the C and C++ runtimes, whose functions have no common prefix.
+const RUNTIME_PATHS: &[&str] = &[
     "/usr/include/",
     "/include/c++/",
     "/libstdc++",
@@ -105,15 +113,20 @@ const RUNTIME_PATHS: [&str; 11] = [
     "/nptl/",
     "/csu/",
     "/MSVC/",
+    "/vctools/",
+    "/libgomp/",
+    "/libffi",
 ];
 
 /// libtorch's namespaces. A build with debug information has lines for them, in files with bare names.
-const TORCH_NAMESPACES: [&str; 4] = ["at::", "torch::", "c10d::", "caffe2::"];
+const TORCH_NAMESPACES: &[&str] = &["at::", "torch::", "c10d::", "caffe2::"];
 
 /// In the order in which they are preferred for blame.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
     User,
+    /// It is in C or C++, and seems to be the user's. Among Python's frames it is more likely an extension's.
+    Native,
     Library,
     /// A step of a backward pass, which runs on a thread of its own with no line of the user's.
     BackwardNode,
@@ -131,26 +144,62 @@ impl Role {
         let starts_with = |starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
         // A user's Python or Rust function may have any name.
         let is_native = !path.ends_with(".py") && !path.ends_with(".rs") && !path.ends_with('>');
-        let is_plumbing = starts_with(&PLUMBING)
+        let is_plumbing = starts_with(PLUMBING)
             || ENTRY_POINTS.contains(&name.as_str())
             || name.ends_with("::redispatch")
-            || is_in(&RUNTIME_PATHS);
+            || is_in(RUNTIME_PATHS)
+            || path.ends_with(".S")
+            || is_interpreter(&path, &name);
         let is_torch = |rest: &str| IN_TORCH.iter().any(|part| rest.starts_with(part));
         match frame.line {
             _ if is_native && backward_node(&frame.function).is_some() => Self::BackwardNode,
             _ if is_native && is_plumbing => Self::Plumbing,
             None if matches!(name.as_str(), "" | "??") => Self::Plumbing,
             None => Self::Operator,
-            _ if is_native && starts_with(&TORCH_NAMESPACES) => Self::Operator,
-            _ if is_in(&COMPILER_PATHS) => Self::Compiler,
+            _ if is_native && starts_with(TORCH_NAMESPACES) => Self::Operator,
+            _ if is_in(COMPILER_PATHS) || is_inductors(&path) => Self::Compiler,
             // Python gives this name to code that a library has written, such as a dataclass's.
             _ if path == "/<string>" && name != "<module>" => Self::Compiler,
-            _ if is_in(&LIBRARY_PATHS) || path.split("/torch/").skip(1).any(is_torch) => {
+            _ if is_in(LIBRARY_PATHS)
+                || is_windows_python(&path)
+                || path.split("/torch/").skip(1).any(is_torch) =>
+            {
                 Self::Library
             }
+            _ if is_native => Self::Native,
             _ => Self::User,
         }
     }
+}
+
+fn is_interpreter(path: &str, function: &str) -> bool {
+    let is_api =
+        function.strip_prefix("Py").is_some_and(|rest| !rest.starts_with(char::is_lowercase));
+    let is_in_source = ["/Objects/", "/Python/", "/Modules/", "/Include/", "/Programs/"]
+        .iter()
+        .any(|folder| path.contains(folder));
+    let is_known_file =
+        ["object.c", "/ceval.c", "/call.c", "/pythonrun.c"].iter().any(|end| path.ends_with(end));
+    (is_api && !function.contains("::"))
+        || is_known_file
+        || (is_in_source && (path.ends_with(".c") || path.ends_with(".h")))
+}
+
+/// Inductor names each file that it writes with a `c` and a hash, wherever its cache is.
+fn is_inductors(path: &str) -> bool {
+    let hash = path.rsplit_once("/c").and_then(|(_, file)| file.strip_suffix(".py"));
+    hash.is_some_and(|hash| {
+        hash.len() == 51 && hash.chars().all(|letter| letter.is_ascii_alphanumeric())
+    })
+}
+
+/// On Windows, the standard library is a folder `Lib` with no version of its own.
+fn is_windows_python(path: &str) -> bool {
+    let path = path.to_ascii_lowercase();
+    let home = path.split_once("/lib/").map(|(home, _)| home).filter(|home| home.contains(":/"));
+    home.is_some_and(|home| {
+        ["python", "conda", "miniforge", "/envs/"].iter().any(|part| home.contains(part))
+    })
 }
 
 /// The name of the node of a backward pass that `function` runs, such as `BmmBackward0`.

@@ -92,7 +92,7 @@ impl<'a> Sites<'a> {
     }
 
     pub fn is_users(&mut self, frame: FrameId) -> bool {
-        self.role(frame) == Role::User
+        self.role(frame) <= Role::Native
     }
 
     fn is_plumbing(&mut self, frame: FrameId) -> bool {

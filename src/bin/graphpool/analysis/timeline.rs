@@ -18,7 +18,9 @@ pub struct Timeline {
     /// Reserved bytes, by moment.
     pub reserved: Vec<u64>,
     /// How many segments have gone with no event.
-    unreleased: u64,
+    pub unreleased: u64,
+    /// Whether the history has reserved memory, and has recorded nothing of any block.
+    pub lacks_blocks: bool,
 }
 
 impl Timeline {
@@ -35,11 +37,22 @@ impl Timeline {
         (1..live.len()).for_each(|at| live[at] = live[at].wrapping_add(live[at - 1]));
 
         let (reserved, unreleased) = reserved(snapshot, &live);
-        Self { lives, live, reserved, unreleased }
+        let has = |actions: &[Action]| {
+            snapshot.events.iter().any(|event| actions.contains(&event.action))
+        };
+        let lacks_blocks = has(&[Action::SegmentAlloc, Action::SegmentMap])
+            && !has(&[Action::Alloc, Action::FreeRequested, Action::FreeCompleted]);
+        Self { lives, live, reserved, unreleased, lacks_blocks }
     }
 
     /// A phrase for each kind of event that must have happened, and is not in the history.
     pub fn omissions(&self) -> Vec<String> {
+        if self.lacks_blocks {
+            return vec![
+                "allocations and frees skipped, so earlier live bytes and the peak are unknown"
+                    .into(),
+            ];
+        }
         let lacking =
             |lacks: fn(&Life) -> bool| self.lives.iter().filter(|life| lacks(life)).count() as u64;
         let omissions = [
@@ -91,6 +104,7 @@ fn reserved(snapshot: &Snapshot, live: &[u64]) -> (Vec<u64>, u64) {
         }
         // Whatever was live lay in some segment, even if no event tells of that.
         reserved[before] = total.max(live[before]);
+        unreleased = unreleased.max(u64::from(live[before] > total));
     }
     (reserved, unreleased)
 }

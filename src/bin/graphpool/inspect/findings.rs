@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::report::{OutOfMemory, Pool, Row, State};
+use super::report::{Certainty, OutOfMemory, Pool, Row};
 use crate::text::{Bytes, count, percent};
 
 /// Neither graphpool nor PyTorch reserves memory in smaller steps.
@@ -78,7 +78,7 @@ pub fn shortage(failure: &OutOfMemory, pools: &[Pool]) -> Finding {
     let (cause, reason) = cause(failure, pools);
     details.extend(reason);
     let holder = state.live.holders.first().filter(|_| cause == Cause::LiveBlocks).cloned();
-    details.extend(holder.iter().map(|holder| share(holder, state)));
+    details.extend(holder.iter().map(|holder| share(holder, failure)));
     let help = match cause {
         Cause::RequestTooLarge => "ask for less at a time",
         Cause::ProcessLimit => {
@@ -157,10 +157,16 @@ fn cause(failure: &OutOfMemory, pools: &[Pool]) -> (Cause, Option<String>) {
             format!("the request is more than the {} that was reserved and not live", Bytes(idle));
         return (Cause::ProcessLimit, Some(reason));
     }
-    if is_packed && failure.is_rough {
+    let is_sure = match failure.certainty {
+        Certainty::Exact => true,
+        Certainty::AtMost => !is_packed,
+        Certainty::AtLeast => idle < reserved / 4,
+        Certainty::Unknown => false,
+    };
+    if !is_sure {
         return (
             Cause::Unknown,
-            Some("the history has skipped events, so less may have been live".into()),
+            Some("the history has skipped events, so those figures may be wrong".into()),
         );
     }
     if is_packed {
@@ -200,15 +206,21 @@ fn cause(failure: &OutOfMemory, pools: &[Pool]) -> (Cause, Option<String>) {
 }
 
 /// How much of what is live a holder has, and whether it looks like a hoard.
-fn share(holder: &Row, state: &State) -> String {
+fn share(holder: &Row, failure: &OutOfMemory) -> String {
+    let state = &failure.state;
     let Row { origin, bytes, blocks, largest_bytes: largest, .. } = holder;
-    let mut text = format!("{} held {} of that: ", origin.site, percent(*bytes, state.live_bytes));
+    let mut text =
+        format!("{} held {} of what was live: ", origin.site, percent(*bytes, state.live_bytes));
     text += &format!("{} in {}", Bytes(*bytes), count(*blocks, "block"));
     if *blocks > 1 && largest.checked_mul(*blocks) == Some(*bytes) {
         text += &format!(" of {}", Bytes(*largest));
     }
-    if *blocks > 1 && holder.freed_blocks == 0 && state.event > 1 {
-        text += ", with no free on record";
+    if *blocks > 1
+        && holder.freed_blocks == 0
+        && state.event > 1
+        && failure.certainty == Certainty::Exact
+    {
+        text += ", and had freed none";
     }
     text
 }

@@ -32,7 +32,7 @@ pub fn report(report: &Report) -> String {
     parts.extend(report.pools.iter().map(pool));
     let failure = report.out_of_memory.as_ref().filter(|failure| !failure.is_current);
     parts.extend(failure.map(|failure| state("at the failure", &failure.state)));
-    if report.events > 0 {
+    if report.has_history_of_blocks {
         let Report { peak, .. } = report;
         let requested: u64 = report.pools.iter().map(|pool| pool.requested_bytes).sum();
         parts.push(match peak.live_bytes > requested {

@@ -4,10 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use graphpool::snapshot::{Action, BlockState, PoolIndex, Segment, Snapshot, StackId};
+use rangemap::RangeSet;
 use serde::Serialize;
 
 use super::findings::{self, Finding};
-use crate::analysis::{self, Holder, Moment, Origin, Sites, Timeline};
+use crate::analysis::{self, Holder, Life, Moment, Origin, Sites, Timeline};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -31,6 +32,8 @@ pub struct Report {
     pub findings: Vec<Finding>,
     #[serde(skip)]
     pub identity: String,
+    #[serde(skip)]
+    pub has_history_of_blocks: bool,
     #[serde(skip)]
     pub pinned_host_memory: Option<String>,
     /// Every site's live bytes, for comparing ranks.
@@ -112,12 +115,20 @@ pub struct OutOfMemory {
     /// What the live blocks took, after rounding.
     #[serde(skip)]
     pub occupied_bytes: u64,
-    /// Whether the live bytes are only an upper bound, because the history has skipped events.
     #[serde(skip)]
-    pub is_rough: bool,
+    pub certainty: Certainty,
     /// Its pool's id, if the file says.
     #[serde(skip)]
     pub pool_id: Option<(u64, u64)>,
+}
+
+/// What the live bytes at a failure are worth, given the events that the history has skipped.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Certainty {
+    Exact,
+    AtMost,
+    AtLeast,
+    Unknown,
 }
 
 impl Report {
@@ -159,6 +170,7 @@ impl Report {
             findings,
             pinned_host_bytes: snapshot.pinned_host_bytes,
             pinned_host_memory: analysis::pinned_host_memory(snapshot),
+            has_history_of_blocks: !snapshot.events.is_empty() && !timeline.lacks_blocks,
             identity: analysis::identity(snapshot),
             by_origin,
         }
@@ -234,9 +246,44 @@ impl Study<'_> {
             hidden_by_capture: shortage.as_ref().is_some_and(|it| it.hidden_by_capture),
             state: self.state(moment as Moment),
             is_current,
-            is_rough: !is_current
-                && self.timeline.lives.iter().any(|life| life.lacks_start() || life.lacks_end()),
+            certainty: self.certainty(request_bytes, moment, is_current),
             occupied_bytes,
+        })
+    }
+
+    fn certainty(&self, request: u64, moment: usize, is_current: bool) -> Certainty {
+        let (lives, lacks_blocks) = (&self.timeline.lives, self.timeline.lacks_blocks);
+        match is_current {
+            _ if self.snapshot.out_of_memory.is_some() => Certainty::Exact,
+            // Frees that have been skipped may have come after the failure.
+            true if lacks_blocks || lives.iter().any(Life::lacks_end) => Certainty::AtLeast,
+            true => Certainty::Exact,
+            false if self.timeline.unreleased > 0 => Certainty::Unknown,
+            false if lacks_blocks || self.has_idle_segment(request, moment) => Certainty::Unknown,
+            false if lives.iter().any(|life| life.lacks_start() || life.lacks_end()) => {
+                Certainty::AtMost
+            }
+            false => Certainty::Exact,
+        }
+    }
+
+    /// Whether a whole segment seems to have been idle at `moment`, and large enough. It would have served, so it
+    /// must have been reserved later, with no event.
+    fn has_idle_segment(&self, request: u64, moment: usize) -> bool {
+        let range = |start: u64, size: u64| start..start.saturating_add(size);
+        let live =
+            self.timeline.lives.iter().filter(|life| life.span.contains(&(moment as Moment)));
+        let later = self.snapshot.events[moment..].iter();
+        let later =
+            later.filter(|event| matches!(event.action, Action::SegmentAlloc | Action::SegmentMap));
+        let accounted = live
+            .map(|life| range(life.address, life.bytes))
+            .chain(later.map(|event| range(event.address, event.size)));
+        let accounted: RangeSet<_> = accounted.filter(|range| !range.is_empty()).collect();
+        self.snapshot.segments.iter().any(|segment| {
+            let could_serve = segment.size >= request.max(1)
+                && !analysis::is_private(self.snapshot, Some(segment.pool));
+            could_serve && !accounted.overlaps(&range(segment.address, segment.size))
         })
     }
 

@@ -10,8 +10,7 @@ use crate::analysis::{self, Timeline};
 ///
 /// A history does not say where captures begin and end. So one begins with an allocation in a private
 /// pool, and ends before the next allocation in any other.
-pub fn trace(snapshot: &Snapshot) -> Trace {
-    let timeline = Timeline::of(snapshot);
+pub fn trace(snapshot: &Snapshot, timeline: Timeline) -> Trace {
     let end = timeline.end();
     let mut lives = timeline.lives;
     lives.retain(|life| !life.span.is_empty());

@@ -14,6 +14,7 @@ use graphpool::trace::{Call, Trace};
 use graphpool::{Allocator, Device, HostOptions};
 use serde::Serialize;
 
+use crate::analysis::Timeline;
 use crate::files::{self, Gpu, Input};
 use crate::{Failure, print, text};
 use record::Recording;
@@ -146,7 +147,11 @@ fn read(args: &Args) -> Result<(Trace, &'static str), Failure> {
         return Err(Failure::BadInput(format!("{name}: the snapshot has no history to replay")));
     }
     let _progress = files::progress(format!("analysing {name}"));
-    Ok((history::trace(&snapshot), "event"))
+    let timeline = Timeline::of(&snapshot);
+    for omission in timeline.omissions() {
+        _ = writeln!(io::stderr(), "warning: {name}: {omission}");
+    }
+    Ok((history::trace(&snapshot, timeline), "event"))
 }
 
 fn open_device(args: &Args) -> graphpool::Result<Device> {

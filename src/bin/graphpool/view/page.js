@@ -2,6 +2,8 @@
 
 const page = JSON.parse($("data").textContent);
 const devices = [];
+/** How many call sites are added to the list at a time. */
+const ROWS = 200;
 
 /** The device that is shown. */
 let device;
@@ -23,7 +25,7 @@ function set(change) {
 
   const present = device.blocks.filter((block) => isAt(block, state.sample));
   const live = present.filter((block) => isLive(block, state.sample));
-  $("back").disabled = !earlier.length;
+  $("back").ariaDisabled = !earlier.length;
   showAnswer();
   showMoment(live);
   drawTimeline();
@@ -46,7 +48,7 @@ function back() {
 function opening(index) {
   const { samples, failures } = page.devices[index];
   const sample = failures.at(-1)?.[0] ?? samples.length - 1;
-  return { device: index, sample, site: null, block: null, from: 0, to: samples.length, zoom: 1 };
+  return { device: index, sample, site: null, block: null, from: 0, to: samples.length, zoom: 1, rows: ROWS };
 }
 
 function step(steps) { set({ sample: state.sample + steps }); }
@@ -68,7 +70,7 @@ function goToFailure(direction) {
 /** Has `element` answer to the keys of `actions`, in place of the browser. */
 function onKeys(element, actions) {
   element.onkeydown = (event) => {
-    const isOthers = event.ctrlKey || event.metaKey || event.altKey || event.target === $("devices");
+    const isOthers = event.ctrlKey || event.metaKey || event.altKey;
     if (isOthers || !Object.hasOwn(actions, event.key)) return;
     event.preventDefault();
     event.stopPropagation();
@@ -85,6 +87,7 @@ function start() {
   $("devices").onchange = () => go(opening($("devices").selectedIndex));
   const buttons = {
     back,
+    "more-sites": () => set({ rows: state.rows + ROWS }),
     previous: () => step(-1),
     next: () => step(1),
     "zoom-in": () => zoomTimeline(0.5),

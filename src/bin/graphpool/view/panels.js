@@ -1,7 +1,5 @@
 // The parts of the page that are text.
 
-const MAX_ROWS = 200;
-
 const ACTIONS = {
   alloc: "allocated",
   free_requested: "asked to free",
@@ -18,9 +16,10 @@ function showAnswer() {
   const { identity, findings, failures, caveats, samples, last, peak } = device;
   $("devices").selectedIndex = state.device;
   $("about").textContent = [identity, count(samples[last].number, "event"), ...caveats].join(" · ");
-  const parts = findings.map(({ summary, details, help }) => make(
+  const isOneOfMany = (kind) => kind === "out_of_memory" && failures.length > 1;
+  const parts = findings.map(({ kind, summary, details, help }) => make(
     "article",
-    styled("alarm", make("h2", capital(summary))),
+    styled("alarm", make("h2", isOneOfMany(kind) ? `The last of ${count(failures.length, "failure")} was ${summary}` : capital(summary))),
     make("ul", ...details.map((detail) => make("li", detail))),
     make("p", `Help: ${help}`),
   ));
@@ -102,7 +101,7 @@ function describeLife({ flags, born, died, freed }) {
 function listSites(live) {
   const sites = groups(live, (block) => block.site);
   const focused = document.activeElement?.dataset.site;
-  const shown = sites.filter(({ key }, index) => index < MAX_ROWS || key === state.site);
+  const shown = sites.filter(({ key }, index) => index < state.rows || key === state.site);
   const rows = shown.map(({ key: site, total }) => {
     const { line, via, shortLine, shortVia } = device.sites[site];
     const swatch = make("i");
@@ -115,9 +114,10 @@ function listSites(live) {
     row.onclick = () => go({ site: site === state.site ? null : site, block: null });
     return row;
   });
-  $("sites").replaceChildren(...rows, ...more(sites.length - shown.length, "call site"));
-  if (!rows.length) $("sites").append(make("p", "Nothing is live."));
-  rows.find((row) => row.dataset.site === focused)?.focus();
+  $("sites").replaceChildren(...(rows.length ? rows : [make("p", "Nothing is live.")]));
+  $("more-sites").hidden = shown.length === sites.length;
+  $("more-sites").textContent = `Show more of the other ${count(sites.length - shown.length, "call site")}`;
+  if (focused) (rows.find((row) => row.dataset.site === focused) ?? $("sites")).focus();
 }
 
 function showDetails(live) {

@@ -3,6 +3,8 @@
 const MAP = { line: 22, gap: 3, maxLines: 400, maxPools: 64 };
 /** The blocks on the map, in the order in which they are drawn. */
 let mapped = [];
+/** Where the selected block was last drawn. */
+let selectedPlace = null;
 
 function drawPools(present) {
   const all = [...Map.groupBy(segmentsWith(present), ({ pool, stream }) => `${pool} ${stream}`).values()];
@@ -99,6 +101,7 @@ function drawPool({ segments, bytes }, width) {
   const chosen = pieces.find((piece) => state.block && piece.block === state.block);
   Object.assign(pen, { strokeStyle: theme("ink"), lineWidth: 2, globalAlpha: 1 });
   if (chosen) paint(chosen.start, Math.max(chosen.length - 1, 1), pen.strokeRect);
+  if (chosen) selectedPlace = { canvas, top: Math.floor(chosen.start / width) * (MAP.line + MAP.gap) };
 
   const pieceAt = (event) => {
     const at = Math.floor(event.offsetY / (MAP.line + MAP.gap)) * width + event.offsetX;
@@ -121,6 +124,9 @@ function selectNeighbour(steps) {
   const at = mapped.indexOf(state.block);
   if (at < 0) go(selection(mapped.find((block) => block.site === state.site) ?? mapped.at(steps > 0 ? 0 : -1)));
   else set(selection(mapped.at((at + steps) % mapped.length)));
+  if (!state.block || !selectedPlace) return;
+  const top = selectedPlace.canvas.getBoundingClientRect().top + selectedPlace.top;
+  scrollBy(0, top - clamp(top, MAP.line, innerHeight - 2 * MAP.line));
 }
 
 function listenToPools() {

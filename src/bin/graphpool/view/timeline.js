@@ -151,6 +151,7 @@ function listenToTimeline() {
   let pressed = null;
   const dragged = (event) => pressed !== null && Math.abs(event.offsetX - pressed) > 4;
   canvas.onpointerdown = (event) => {
+    if (event.button !== 0) return;
     pressed = event.offsetX;
     tip(event, "");
     canvas.setPointerCapture(event.pointerId);
