@@ -3,7 +3,7 @@
 use crate::device::DeviceError;
 use crate::report::{
     Audit, Bytes, Corruption, Divergence, Dropped, LeakReport, OutOfMemory, Overwritten, Retained,
-    Work,
+    Work, place,
 };
 
 /// The result of a graphpool call.
@@ -101,8 +101,8 @@ pub enum Error {
 
     /// A block's contents were discarded by a sleep, and it has not been written since.
     #[error(
-        "a sleep has discarded the contents of {}, allocated at {}:{}\nhelp: write all of it, or call `mark_written` before a kernel does",
-        Bytes(*bytes), site.file(), site.line()
+        "a sleep has discarded the contents of {}, allocated {}\nhelp: write all of it, or call `mark_written` before a kernel does",
+        Bytes(*bytes), place(site)
     )]
     #[non_exhaustive]
     Discarded {

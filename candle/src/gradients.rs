@@ -49,7 +49,7 @@ impl CustomOp1 for Opaque {
 
     fn bwd(&self, _: &Tensor, result: &Tensor, _: &Tensor) -> Result<Option<Tensor>> {
         bail!(
-            "gradients cannot pass into or out of a graph, and this backward pass has reached a tensor of shape {:?} that has\nhelp: put the forward pass, the backward pass and the optimizer's step in one closure; or `detach` the tensor, if what it came from is not to be trained",
+            "gradients cannot pass into or out of a graph, and this backward pass has come to the edge of one, at a tensor of shape {:?}\nhelp: put the forward pass, the backward pass and the optimizer's step in one closure; or `detach` the tensor, if what it came from is not to be trained",
             result.dims()
         )
     }

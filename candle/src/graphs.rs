@@ -85,7 +85,8 @@ impl Graphs {
     ) -> Result<(Graph, T::Checked)> {
         let rehearsal =
             self.rehearse_with(name.into(), Writes::JournalledButNoVariables, &mut body)?;
-        let run = move |capture: &Capture| self.run(capture, Writes::Ignored, &mut body).0;
+        let call = Location::caller();
+        let run = move |capture: &Capture| self.run(capture, Writes::Ignored, call, &mut body).0;
         self.finish(self.pool.capture_verified(self.bridge.stream(), &rehearsal, run))
     }
 
@@ -118,7 +119,7 @@ impl Graphs {
 
         let (mut first, mut later) = (seen.journal, Vec::new());
         let rehearsal = self.pool.rehearse(stream, self.options.clone().name(name), |capture| {
-            let (outputs, journal) = self.run(capture, writes, &mut body);
+            let (outputs, journal) = self.run(capture, writes, call, &mut body);
             first.keep_repeated_in(&journal);
             later.push(journal);
             outputs
@@ -137,7 +138,8 @@ impl Graphs {
         rehearsal: &Rehearsal,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<(Graph, T::Checked)> {
-        let run = |capture: &Capture| self.run(capture, Writes::Ignored, body).0;
+        let call = Location::caller();
+        let run = |capture: &Capture| self.run(capture, Writes::Ignored, call, body).0;
         self.finish(self.pool.capture_rehearsed(self.bridge.stream(), rehearsal, run))
     }
 
@@ -149,7 +151,8 @@ impl Graphs {
         name: impl Into<String>,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<(Graph, T::Checked)> {
-        let run = |capture: &Capture| self.run(capture, Writes::Ignored, body).0;
+        let call = Location::caller();
+        let run = |capture: &Capture| self.run(capture, Writes::Ignored, call, body).0;
         self.finish(self.pool.capture_with(
             self.bridge.stream(),
             self.options.clone().name(name),
@@ -161,13 +164,14 @@ impl Graphs {
         &self,
         capture: &Capture,
         writes: Writes,
+        call: &'static Location<'static>,
         body: impl FnOnce() -> Result<T>,
     ) -> (graphpool::Result<Claimed<T::Checked>>, Journal) {
         let mut check = |tensor| {
             let output = OnGpu::of(&tensor, &self.bridge)?;
             // A result may also be a tensor from outside, which is not for the pool to account for.
             capture.claim(&Some(&output.buffer).filter(|buffer| self.pool.contains(buffer)));
-            Ok(Output::from_gpu(output))
+            Ok(Output::from_gpu(output, call))
         };
         let rules = Rules { writes, ..Rules::new(&self.bridge, Some(&self.blas)) };
         let (outputs, seen) = rules.run(|| body()?.map(&mut check));

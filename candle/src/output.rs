@@ -1,13 +1,14 @@
 //! A graph's results, which can be checked where a tensor cannot.
 
 use std::fmt;
+use std::panic::Location;
 use std::sync::Arc;
 
 use candle_core::{DType, Result, Shape, Tensor};
 use graphpool::{Buffer, Claims, Outputs};
 
 use crate::bridge::{Bridge, Form};
-use crate::error::theirs;
+use crate::error::theirs_at;
 use crate::loans;
 
 /// A tensor that a graph writes. Asking for it fails before the graph's first replay, and after a replay
@@ -22,7 +23,8 @@ pub struct Output {
 enum Place {
     /// On a device that has no graphs.
     Tensor(Tensor),
-    Gpu(OnGpu),
+    /// With the call that was given its closure.
+    Gpu(OnGpu, &'static Location<'static>),
 }
 
 /// A tensor as graphpool sees it.
@@ -44,16 +46,19 @@ impl OnGpu {
 
     /// A copy, and the buffer that has its bytes.
     #[track_caller]
-    fn copy(&self) -> Result<(Tensor, Buffer)> {
+    fn copy(&self, call: &'static Location<'static>) -> Result<(Tensor, Buffer)> {
         let Self { buffer, form, bridge } = self;
-        let copy = bridge.allocator().copy_out(buffer, bridge.stream()).map_err(theirs)?;
+        let copy = bridge
+            .allocator()
+            .copy_out(buffer, bridge.stream())
+            .map_err(|error| theirs_at(error, call))?;
         Ok((bridge.lend(&copy, form)?, copy))
     }
 }
 
 impl Output {
-    pub(crate) fn from_gpu(tensor: OnGpu) -> Self {
-        Self { shape: Shape::from(&tensor.form.dims[..]), place: Place::Gpu(tensor) }
+    pub(crate) fn from_gpu(tensor: OnGpu, call: &'static Location<'static>) -> Self {
+        Self { shape: Shape::from(&tensor.form.dims[..]), place: Place::Gpu(tensor, call) }
     }
 
     pub(crate) fn from_tensor(tensor: Tensor) -> Self {
@@ -63,7 +68,7 @@ impl Output {
     pub(crate) fn on_gpu(&self) -> Option<&OnGpu> {
         match &self.place {
             Place::Tensor(_) => None,
-            Place::Gpu(tensor) => Some(tensor),
+            Place::Gpu(tensor, _) => Some(tensor),
         }
     }
 
@@ -73,8 +78,8 @@ impl Output {
     /// [`copy`](Self::copy) or [`live_view`](Self::live_view).
     #[track_caller]
     pub fn lend(&self) -> Result<Tensor> {
-        let Some(tensor) = self.on_gpu() else { return self.copy() };
-        let (copy, buffer) = tensor.copy()?;
+        let Place::Gpu(tensor, call) = &self.place else { return self.copy() };
+        let (copy, buffer) = tensor.copy(call)?;
         loans::note(&buffer);
         Ok(copy)
     }
@@ -84,7 +89,7 @@ impl Output {
     pub fn copy(&self) -> Result<Tensor> {
         match &self.place {
             Place::Tensor(tensor) => tensor.force_contiguous(),
-            Place::Gpu(tensor) => Ok(tensor.copy()?.0),
+            Place::Gpu(tensor, call) => Ok(tensor.copy(call)?.0),
         }
     }
 
@@ -92,7 +97,7 @@ impl Output {
     pub fn live_view(&self) -> Result<Tensor> {
         match &self.place {
             Place::Tensor(tensor) => Ok(tensor.clone()),
-            Place::Gpu(OnGpu { buffer, form, bridge }) => bridge.lend(buffer, form),
+            Place::Gpu(OnGpu { buffer, form, bridge }, _) => bridge.lend(buffer, form),
         }
     }
 
@@ -105,7 +110,7 @@ impl Output {
     pub fn dtype(&self) -> DType {
         match &self.place {
             Place::Tensor(tensor) => tensor.dtype(),
-            Place::Gpu(tensor) => tensor.form.dtype,
+            Place::Gpu(tensor, _) => tensor.form.dtype,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 
-use super::{Quoted, Upload, Work};
+use super::{Quoted, Upload, Work, place};
 
 /// How many of the calls that may have made a node's blocks are listed.
 const SHOWN_SITES: usize = 3;
@@ -74,7 +74,7 @@ impl fmt::Display for Divergence {
             write!(f, "\n    it is the upload of {upload}")?;
         }
         for site in self.sites.iter().take(SHOWN_SITES) {
-            write!(f, "\n    it may use the block allocated at {}:{}", site.file(), site.line())?;
+            write!(f, "\n    it may use the block allocated {}", place(site))?;
         }
         if let Some(call) = self.call {
             write!(f, "\n  the closure is given at {}:{}", call.file(), call.line())?;

@@ -67,6 +67,19 @@ pub(crate) fn own_source<'a>(site: &'a Location<'_>) -> Option<&'a str> {
     site.file().strip_prefix(file!().strip_suffix("report/mod.rs")?)
 }
 
+/// What `site` is part of, if it is a line of ours that stands for all its callers.
+fn gateway(site: &Location<'_>) -> Option<&'static str> {
+    let source = own_source(site)?;
+    let gateways = [("interop/capi/", "the C ABI"), ("interop/hook/", "the hook")];
+    gateways.into_iter().find(|(folder, _)| source.starts_with(folder)).map(|(_, name)| name)
+}
+
+/// What follows "allocated" in a report, which never blames a line of graphpool's own.
+pub(crate) fn place(site: &Location<'_>) -> String {
+    let here = || format!("at {}:{}", site.file(), site.line());
+    gateway(site).map_or_else(here, |gateway| format!("through {gateway}"))
+}
+
 /// `one` for a count of one, and otherwise `many`.
 fn agree(count: usize, one: &'static str, many: &'static str) -> &'static str {
     if count == 1 { one } else { many }

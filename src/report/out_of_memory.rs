@@ -3,7 +3,7 @@
 use std::fmt;
 use std::panic::Location;
 
-use super::{Bytes, Work, agree, own_source};
+use super::{Bytes, Work, agree, gateway, place};
 
 /// Why a request could not be met. Sizes are in bytes, and cover all pools of the allocator.
 ///
@@ -65,18 +65,6 @@ pub struct Holder {
     pub blocks: usize,
     /// The sum of their requested sizes.
     pub bytes: u64,
-}
-
-/// What `site` is part of, if it is a line of ours that stands for all its callers.
-fn gateway(site: &Location<'_>) -> Option<&'static str> {
-    let source = own_source(site)?;
-    let gateways = [("interop/capi/", "the C ABI"), ("interop/hook/", "the hook")];
-    gateways.into_iter().find(|(folder, _)| source.starts_with(folder)).map(|(_, name)| name)
-}
-
-fn place(site: &Location<'_>) -> String {
-    let here = || format!("at {}:{}", site.file(), site.line());
-    gateway(site).map_or_else(here, |gateway| format!("through {gateway}"))
 }
 
 impl fmt::Display for OutOfMemory {

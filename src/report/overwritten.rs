@@ -4,7 +4,7 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
-use super::{Bytes, Work};
+use super::{Bytes, Work, place};
 
 /// Which run overwrote an output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -49,13 +49,7 @@ impl fmt::Display for Overwritten {
             None => f.write_str("the output has been overwritten")?,
         }
         let kind = if *warm_up { "warm-up" } else { "replay" };
-        write!(
-            f,
-            "\n  {} in pool {pool:?}, allocated at {}:{}",
-            Bytes(*bytes),
-            site.file(),
-            site.line()
-        )?;
+        write!(f, "\n  {} in pool {pool:?}, allocated {}", Bytes(*bytes), place(site))?;
         write!(
             f,
             "\n  written by run {written}, and overwritten by run {number}, a {kind} of graph {graph:?}"

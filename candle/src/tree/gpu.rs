@@ -113,7 +113,7 @@ impl<K: Hash + Eq + Debug> GpuTree<K> {
             refuse_lost_writes(inputs, key)?;
         }
         let output = |(buffer, form): (Buffer, &Form)| {
-            Output::from_gpu(OnGpu { buffer, form: form.clone(), bridge: bridge.clone() })
+            Output::from_gpu(OnGpu { buffer, form: form.clone(), bridge: bridge.clone() }, call)
         };
         let results = results.map_err(|error| theirs_at(error, call))?;
         Ok(results.into_iter().zip(&key.results).map(output).collect())

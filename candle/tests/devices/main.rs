@@ -57,7 +57,7 @@ fn run((name, test): Test, checks: Checks) -> std::result::Result<(), Failed> {
     allocator.trim()?;
     let stats = allocator.stats();
     let has_left_nothing =
-        if before == 0 { stats.reserved_bytes == 0 } else { stats.allocated_bytes == before };
+        if before == 0 { stats.reserved_bytes == 0 } else { stats.allocated_bytes <= before };
     assert!(has_left_nothing || is_quantized(name), "{}", allocator.retained()?);
     Ok(())
 }

@@ -42,7 +42,8 @@ fn decode(
         all.extend(values(&step(steps)?)?);
         steps.advance()?;
     }
-    assert!(all.iter().all(|value| value.is_finite()) && all[..8] != all[all.len() / count..][..8]);
+    assert!(all.iter().all(|value| value.is_finite()));
+    assert_ne!(all[..8], all[all.len() / count..][..8]);
     Ok(all)
 }
 
@@ -135,6 +136,8 @@ fn outputs_are_checked_and_only_a_live_view_changes(device: &Device) -> Result<(
     let (live, lent, copied) = (a.live_view()?, a.lend()?, a.copy()?);
     second.replay()?;
     assert!(matches!(cause(&a.copy().unwrap_err()), Some(Error::Overwritten(_))));
+    assert_refused(a.lend(), "allocated through the hook");
+    assert_refused(a.lend(), concat!("the closure is given at ", file!()));
     assert_eq!([values(&lent)?, values(&copied)?], [[0., 2., 4., 6., 8., 10.]; 2]);
     assert_eq!(values(&live)?, values(&b.lend()?)?);
 
