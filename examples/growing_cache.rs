@@ -52,8 +52,14 @@ fn check_sums(graphs: &GraphSet<usize, Matrix>, rows: usize, stream: &Stream) ->
 fn main() -> Result<()> {
     let alloc = Allocator::for_device(0)?;
     ops::announce(alloc.device());
+    grow_and_shrink(&alloc)?;
+    alloc.trim()?;
+    ensure(alloc.stats().reserved_bytes == 0, "some memory has outlived the cache")
+}
+
+fn grow_and_shrink(alloc: &Allocator) -> Result<()> {
     let stream = alloc.device().new_stream()?;
-    let ops = Ops::new(&alloc, &stream)?;
+    let ops = Ops::new(alloc, &stream)?;
     let ones = alloc.allocate(MOST_ROWS * size_of::<f32>(), &stream)?;
     ones.write(&stream, &[1.0f32; MOST_ROWS])?;
 

@@ -14,13 +14,13 @@ for checks in off audit full; do
     (cd "$(mktemp -d)" && export GRAPHPOOL_CHECKS=$checks && "$folder/capi-shared" && "$folder/capi-static")
 done
 sanitize() {
-    compute-sanitizer --error-exitcode 1 "$@" | grep '^====='
+    # The audit and verification find a kernel's last parameter by asking for the next, which is an error.
+    compute-sanitizer --error-exitcode 1 --report-api-errors no "$@" | grep '^====='
 }
 for example in quickstart train_tree growing_cache; do
     "$folder/$example"
     GRAPHPOOL_CHECKS=off sanitize --tool memcheck --leak-check full "$folder/$example"
     GRAPHPOOL_CHECKS=off sanitize --tool initcheck "$folder/$example"
-    # The audit finds a kernel's last parameter by asking for the next, which is an error.
-    GRAPHPOOL_CHECKS=full sanitize --tool memcheck --report-api-errors no "$folder/$example"
+    GRAPHPOOL_CHECKS=full sanitize --tool memcheck "$folder/$example"
 done
 "$folder/soak" --seconds 180 cuda

@@ -61,6 +61,40 @@ suite! {
     }
 
     #[host_only = "only the host device counts its calls"]
+    fn a_stream_with_two_caches_settles_in_one(rig: &Rig) {
+        let (earlier, stream) = (rig.new_stream(), rig.new_stream());
+        let in_use = rig.alloc.allocate(32 * MIB, &earlier).unwrap();
+        let address_of = |bytes| rig.alloc.allocate(bytes, &stream).unwrap().address();
+        let (first_small, large) = (address_of(512), in_use.address());
+        drop(in_use);
+        earlier.synchronize().unwrap();
+        let step = || [address_of(16 * MIB), address_of(512)];
+        assert_eq!(step(), [large, first_small]);
+
+        let reserved = rig.alloc.stats().reserved_bytes;
+        let [last_large, last_small] = (0..1000).fold([0; 2], |_, _| step());
+        assert!(last_large == large && last_small != first_small);
+        assert!(rig.alloc.stats().reserved_bytes <= reserved + 2 * MIB as u64);
+    }
+
+    fn a_stream_that_finds_its_cache_in_use_does_not_displace_a_third(rig: &Rig) {
+        let streams = [(); 3].map(|()| rig.new_stream());
+        let allocate = |index: usize| rig.alloc.allocate(16 * MIB, &streams[index]).unwrap();
+        let pause = |index: usize, block: graphpool::Buffer| {
+            let address = block.address();
+            drop(block);
+            streams[index].synchronize().unwrap();
+            address
+        };
+        let (first, second) = (allocate(0), allocate(1));
+        let first = pause(0, first);
+        let taken = allocate(2);
+        assert_eq!(taken.address(), first);
+
+        let second = pause(1, second);
+        assert_ne!(allocate(0).address(), second);
+    }
+
     fn streams_whose_work_overlaps_stop_trading_memory(rig: &Rig) {
         let control = rig.device.host_control().unwrap();
         let streams = [(); 3].map(|()| rig.new_stream());

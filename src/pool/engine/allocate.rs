@@ -146,7 +146,12 @@ impl Core {
         }
         if let Destination::Stream = routed.destination {
             let lanes = self.default_lanes(Some(routed.stream));
-            for lane in lanes.into_iter().filter(|&lane| Some(lane) != recent) {
+            // A stream whose blocks were split between two lanes would miss the fast path for ever. So in the
+            // end it keeps to its first, which grows by taking the chunks of the others as they fall idle.
+            let may_use = |lane: LaneRef| {
+                lane == lanes[0] || lane.lock().is_some_and(|mut lane| lane.allows_return())
+            };
+            for &lane in lanes.iter().filter(|&&lane| Some(lane) != recent && may_use(lane)) {
                 if let Some(taken) = take_after_frees(lane, routed)? {
                     directory::remember_lane_for(self.shared.id(), routed.stream.key(), lane);
                     return Ok(taken);

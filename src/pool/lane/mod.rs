@@ -406,6 +406,25 @@ impl Lane {
         self.tenancies.offer(&self.memory, home.is_abandoned(), request, own_growth)
     }
 
+    /// See [`Tenancies::overlaps`].
+    pub(crate) fn overlaps(&mut self, stream: &Stream, request: Request) -> bool {
+        self.tenancies.overlaps(stream.key(), &self.memory, request)
+    }
+
+    /// Keeps the lane with its home for a while, and that from taking the lanes of streams that are in use.
+    pub(crate) fn settle(&mut self) {
+        self.tenancies.settle();
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.tenancies.is_settled()
+    }
+
+    /// See [`Tenancies::allows_return`].
+    pub(crate) fn allows_return(&mut self) -> bool {
+        self.tenancies.allows_return()
+    }
+
     /// `None` while some thread may be queueing a guard check on the home stream.
     pub(crate) fn activity(&self) -> Option<Activity> {
         (!self.guards.is_checking()).then(|| Activity::of(&self.memory))
@@ -415,6 +434,7 @@ impl Lane {
     /// [activity](Self::activity).
     pub(crate) fn pass_to(&mut self, stream: &Stream) {
         let Role::Stream { home } = &mut self.role else { return };
+        self.tenancies.displace(home.as_ref().map(BoundStream::key));
         let former = home.replace(stream.bind()).filter(|home| !home.is_finished(Patience::None));
         self.shared.note_mixed_lane();
         self.tenancies.end(former, &self.memory);

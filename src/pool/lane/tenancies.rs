@@ -2,16 +2,20 @@
 //!
 //! Passing a lane on takes some microseconds, which is a hundred cached allocations. So a stream that is
 //! still in use loses its lane only between *turns*: when it has worked through a good deal of memory there,
-//! and has freed most of that again. Streams whose work overlaps do not get to that point together, and each
-//! soon has a lane of its own.
+//! and has freed most of that again.
+//!
+//! Streams whose work overlaps could still pass lanes round for ever, each taking that of whichever has just paused.
+//! So a stream that comes back to find its lane in use by the one that took it *settles*: for a while it grows a
+//! lane of its own, and neither takes from nor gives to a stream that is in use.
 //!
 //! A block can be used on the stream that allocated it without our being told. When a lane passes to another
 //! stream, its blocks are *inherited*: each still has to wait for the stream that it came from. Serial numbers
 //! say which that is, so passing a lane on costs the same however many blocks it has.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
 
-use crate::device::BoundStream;
+use crate::device::{BoundStream, StreamKey};
 use crate::pool::memory::{Memory, Request, Search};
 
 /// The fewest bytes that are worth passing between streams that are both in use.
@@ -19,6 +23,13 @@ const MIN_TURN: u64 = 8 << 20;
 
 /// How many times as many bytes a turn must have freed as it has left live.
 const FREED_PER_LIVE: u64 = 4;
+
+/// How many times a stream may go back to a lane other than the one that it grows. Each is a slow call, and
+/// together they cost about as much as one growth.
+const MAX_RETURNS: u32 = 256;
+
+/// Long enough for all the streams that overlap to have grown their lanes.
+const SETTLED_FOR: Duration = Duration::from_secs(1);
 
 /// What a stream would gain from a lane. Better offers compare as greater.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,6 +70,11 @@ pub(super) struct Tenancies {
     inherited_live: u64,
     /// The lane's turnover when its present home got it.
     turnover_before: u64,
+    /// How many times the present home has come back to the lane from another of its own.
+    returns: u32,
+    /// The stream that the present home has taken the lane from, until that comes back.
+    displaced: Option<StreamKey>,
+    settled_at: Option<Instant>,
 }
 
 struct Tenancy {
@@ -94,17 +110,44 @@ impl Tenancies {
         own_growth: Option<u64>,
     ) -> Option<Offer> {
         let cached = memory.free_bytes();
-        let live = memory.counters().live().len - self.inherited_live;
-        let freed = memory.turnover() - self.turnover_before - live;
-        let is_between_turns =
-            cached.min(freed + request.len()) >= MIN_TURN.max(FREED_PER_LIVE * live);
-        if !is_abandoned && !is_between_turns {
+        if !is_abandoned && (!self.is_between_turns(memory, request) || self.is_settled()) {
             return None;
         }
         let fits = memory.find_free(request.arena(), request.len()).is_some();
         let growth = || memory.growth_for(request, Search::Quick).bytes;
         let beats = |own| cached >= MIN_TURN && (fits || growth() < own);
         own_growth.is_none_or(beats).then_some(Offer { fits, is_abandoned, cached })
+    }
+
+    fn is_between_turns(&self, memory: &Memory, request: Request) -> bool {
+        let live = memory.counters().live().len - self.inherited_live;
+        let freed = memory.turnover() - self.turnover_before - live;
+        memory.free_bytes().min(freed + request.len()) >= MIN_TURN.max(FREED_PER_LIVE * live)
+    }
+
+    /// Notes that the present home has taken the lane from `stream`.
+    pub(super) fn displace(&mut self, stream: Option<StreamKey>) {
+        self.displaced = stream;
+        self.settled_at = None;
+    }
+
+    /// Whether `stream`, which has come with `request`, has lost the lane to a home that is still in its turn.
+    pub(super) fn overlaps(
+        &mut self,
+        stream: StreamKey,
+        memory: &Memory,
+        request: Request,
+    ) -> bool {
+        self.displaced.take_if(|displaced| *displaced == stream).is_some()
+            && !self.is_between_turns(memory, request)
+    }
+
+    pub(super) fn settle(&mut self) {
+        self.settled_at = Some(Instant::now());
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.settled_at.is_some_and(|moment| moment.elapsed() < SETTLED_FOR)
     }
 
     /// Makes all the blocks of `memory` inherited. The newest will wait for `home`, if that is given.
@@ -117,7 +160,14 @@ impl Tenancies {
         self.inherited_through = memory.serial();
         self.inherited = memory.block_count();
         self.turnover_before = memory.turnover();
+        self.returns = 0;
         self.inherited_live = memory.counters().live().len;
+    }
+
+    /// Counts the home's return from another of its lanes, and says whether that is still better than growing.
+    pub(super) fn allows_return(&mut self) -> bool {
+        self.returns = self.returns.saturating_add(1);
+        self.returns <= MAX_RETURNS
     }
 
     /// Notes that an inherited block of `len` bytes has been freed.

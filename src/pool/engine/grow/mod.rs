@@ -72,10 +72,12 @@ impl Core {
             return Ok(None);
         }
         let others = self.lanes_to_search(routed.request.bytes);
-        if let Destination::Stream = routed.destination {
-            take_over_one_of(self, &growth, &others, own, routed)?;
-        }
+        let overlaps = matches!(routed.destination, Destination::Stream)
+            && take_over_one_of(self, &growth, &others, own, routed)?;
         let lane = self.open_lane_for(&growth, routed)?;
+        if overlaps && let Some(mut lane) = lane.lock() {
+            lane.settle();
+        }
         self.lanes.write().note_recent(lane);
         if Some(lane) != own
             && let Some(taken) = self.take_from_fine_chunks(&growth, lane, routed)?

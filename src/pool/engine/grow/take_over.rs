@@ -14,30 +14,34 @@ use crate::sync::atomic::Ordering;
 const MAX_LIVING_TRIED: usize = 2;
 
 /// Makes the best of `candidates` the first lane of the request's stream, if any is to be had and is
-/// better than growing `own`.
+/// better than growing `own`. Says whether the stream has found that its work overlaps another's, and should settle.
 pub(super) fn take_over_one_of(
     core: &Core,
     growth: &GrowthGuard<'_>,
     candidates: &[LaneRef],
     own: Option<LaneRef>,
     routed: &RoutedRequest<'_>,
-) -> DeviceResult<Option<LaneRef>> {
+) -> DeviceResult<bool> {
     // There the lanes' homes are all that we know of who may be using memory.
     if core.expects_unrecorded_uses.load(Ordering::Relaxed) || core.shared.routes().has_had_scopes()
     {
-        return Ok(None);
+        return Ok(false);
     }
     let RoutedRequest { request, stream, .. } = *routed;
     let own_growth = own
         .and_then(LaneRef::lock)
         .map(|lane| lane.memory().growth_for(request, Search::Quick).bytes);
-    let mut offers = Vec::new();
+    let (mut offers, mut overlaps) = (Vec::new(), false);
     for &lender in candidates {
         if lender.lock().is_some_and(|lane| lane.home().is_some() && !lane.is_home(stream)) {
             finish_frees(lender, Patience::Brief)?;
-            let offer = lender.lock().and_then(|lane| lane.offer(request, own_growth));
-            offers.extend(offer.map(|offer| (offer, lender)));
+            let Some(mut lane) = lender.lock() else { continue };
+            overlaps |= lane.overlaps(stream, request);
+            offers.extend(lane.offer(request, own_growth).map(|offer| (offer, lender)));
         }
+    }
+    if overlaps || own.and_then(LaneRef::lock).is_some_and(|lane| lane.is_settled()) {
+        offers.retain(|(offer, _)| offer.is_abandoned);
     }
     offers.sort_by_key(|&(offer, _)| Reverse(offer));
 
@@ -47,10 +51,10 @@ pub(super) fn take_over_one_of(
         if (offer.is_abandoned || living <= MAX_LIVING_TRIED)
             && take_over(core, growth, lender, stream)?
         {
-            return Ok(Some(lender));
+            break;
         }
     }
-    Ok(None)
+    Ok(overlaps)
 }
 
 /// Passes `lender` to `stream` if its home is idle, and says whether it did.
