@@ -10,7 +10,11 @@
 //! let stream = alloc.device().new_stream()?;
 //! let input = alloc.allocate(4, &stream)?;
 //!
-//! let (graph, output) = alloc.private_pool().capture(&stream, |_| alloc.copy_out(&input, &stream))?;
+//! let (graph, output) = alloc.private_pool().capture(&stream, |_| {
+//!     let output = alloc.allocate(4, &stream)?;
+//!     output.copy_from(&stream, &input)?; // Your kernels go here.
+//!     Ok(output)
+//! })?;
 //! input.write(&stream, &[1.5f32])?;
 //! graph.replay(&stream)?;
 //! assert_eq!(output.read::<f32>(&stream)?, [1.5]);
