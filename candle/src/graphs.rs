@@ -87,7 +87,7 @@ impl Graphs {
             self.rehearse_with(name.into(), Writes::JournalledButNoVariables, &mut body)?;
         let call = Location::caller();
         let run = move |capture: &Capture| self.run(capture, Writes::Ignored, call, &mut body).0;
-        self.finish(self.pool.capture_verified(self.bridge.stream(), &rehearsal, run))
+        self.finish(call, self.pool.capture_verified(self.bridge.stream(), &rehearsal, run))
     }
 
     /// Runs `body` outside the pool, so that candle loads its kernels and grows its caches there. Then runs it
@@ -140,7 +140,7 @@ impl Graphs {
     ) -> Result<(Graph, T::Checked)> {
         let call = Location::caller();
         let run = |capture: &Capture| self.run(capture, Writes::Ignored, call, body).0;
-        self.finish(self.pool.capture_rehearsed(self.bridge.stream(), rehearsal, run))
+        self.finish(call, self.pool.capture_rehearsed(self.bridge.stream(), rehearsal, run))
     }
 
     /// Captures `body` with no plan, and so without running it. It should have run with these shapes before.
@@ -153,11 +153,10 @@ impl Graphs {
     ) -> Result<(Graph, T::Checked)> {
         let call = Location::caller();
         let run = |capture: &Capture| self.run(capture, Writes::Ignored, call, body).0;
-        self.finish(self.pool.capture_with(
-            self.bridge.stream(),
-            self.options.clone().name(name),
-            run,
-        ))
+        self.finish(
+            call,
+            self.pool.capture_with(self.bridge.stream(), self.options.clone().name(name), run),
+        )
     }
 
     fn run<T: Tensors>(
@@ -180,12 +179,11 @@ impl Graphs {
     }
 
     /// The closure must have been dropped by now. The tensors that it alone has owned are then constants.
-    #[track_caller]
     fn finish<T>(
         &self,
+        call: &'static Location<'static>,
         captured: graphpool::Result<(graphpool::Graph, Claimed<T>)>,
     ) -> Result<(Graph, T)> {
-        let call = Location::caller();
         let (mut graph, Claimed(outputs)) = captured.map_err(|error| theirs_at(error, call))?;
         if loans::is_any_used_by(&graph) {
             bail!(

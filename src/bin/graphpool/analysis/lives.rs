@@ -162,7 +162,7 @@ impl Lives {
     /// Ends, by `moment`, every life that has some of the bytes of `event`. Returns when they all became vacant.
     fn hand_over(&mut self, event: &Event, moment: Moment, next: Latest) -> Moment {
         let start = event.address.min(u64::MAX - 1);
-        let bytes = start..start.saturating_add(event.size.max(1));
+        let bytes = super::addresses(start, event.size.max(1));
         let vacate = |(_, latest): (_, &Latest)| match *latest {
             Latest::Vacated(moment) => moment,
             Latest::Tenant(index) => {

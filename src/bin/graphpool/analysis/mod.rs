@@ -7,6 +7,7 @@ mod sites;
 mod timeline;
 
 use std::num::NonZeroU32;
+use std::ops::Range;
 
 use graphpool::snapshot::{BlockState, DeviceInfo, PoolIndex, Snapshot};
 
@@ -16,6 +17,11 @@ pub use sites::{Site, Sites};
 pub use timeline::{Moment, Timeline};
 
 use crate::text::{self, count};
+
+/// The addresses of `size` bytes from `start`. A file may claim more than there are, so this stops at the last.
+pub fn addresses(start: u64, size: u64) -> Range<u64> {
+    start..start.saturating_add(size)
+}
 
 pub fn reserved_bytes(snapshot: &Snapshot) -> u64 {
     snapshot.segments.iter().map(|segment| segment.size).sum()

@@ -5,6 +5,7 @@ use std::ops::Range;
 use graphpool::snapshot::{Action, Snapshot};
 use rangemap::RangeSet;
 
+use super::addresses;
 use super::lives::{Life, lives};
 use crate::text::count;
 
@@ -73,6 +74,11 @@ impl Timeline {
         self.live.len() as Moment - 1
     }
 
+    /// The blocks that are live at `moment`.
+    pub fn live_at(&self, moment: Moment) -> impl Iterator<Item = &Life> {
+        self.lives.iter().filter(move |life| life.span.contains(&moment))
+    }
+
     /// The first of `moments` at which the most is live.
     pub fn peak(&self, moments: Range<Moment>) -> Moment {
         moments.rev().max_by_key(|&moment| self.live[moment as usize]).unwrap_or(0)
@@ -81,19 +87,19 @@ impl Timeline {
 
 /// The bytes that were reserved at each moment, and how many segments the history has not recorded the release of.
 fn reserved(snapshot: &Snapshot, live: &[u64]) -> (Vec<u64>, u64) {
-    let range = |start: u64, size: u64| start..start.saturating_add(size);
-    let segments = snapshot.segments.iter().map(|segment| range(segment.address, segment.size));
+    let segments = snapshot.segments.iter().map(|segment| addresses(segment.address, segment.size));
     let mut held: RangeSet<_> = segments.filter(|range| !range.is_empty()).collect();
     let (mut total, mut unreleased) = (super::reserved_bytes(snapshot), 0);
     let mut reserved = vec![total; live.len()];
     for (before, event) in snapshot.events.iter().enumerate().rev() {
-        let range = range(event.address, event.size);
+        let range = addresses(event.address, event.size);
         let lacking = || held.gaps(&range).map(|gap| gap.end - gap.start).sum::<u64>();
         match event.action {
             _ if range.is_empty() => {}
             Action::SegmentAlloc | Action::SegmentMap => {
-                unreleased += u64::from(lacking() > 0);
-                total = total.saturating_sub(range.end - range.start - lacking());
+                let lacking = lacking();
+                unreleased += u64::from(lacking > 0);
+                total = total.saturating_sub(range.end - range.start - lacking);
                 held.remove(range);
             }
             Action::SegmentFree | Action::SegmentUnmap => {

@@ -8,7 +8,7 @@ use rangemap::RangeSet;
 use serde::Serialize;
 
 use super::findings::{self, Finding};
-use crate::analysis::{self, Holder, Life, Moment, Origin, Sites, Timeline};
+use crate::analysis::{self, Holder, Life, Moment, Origin, Sites, Timeline, addresses};
 
 #[derive(Serialize)]
 pub struct Report {
@@ -229,8 +229,7 @@ impl Study<'_> {
             analysis::allocated_bytes(self.snapshot)
         } else {
             // Events have only the requested sizes, and every allocator rounds those to 512 bytes.
-            let lives = self.timeline.lives.iter();
-            let live = lives.filter(|life| life.span.contains(&(moment as Moment)));
+            let live = self.timeline.live_at(moment as Moment);
             live.map(|life| life.bytes.div_ceil(512).saturating_mul(512))
                 .fold(0, u64::saturating_add)
         };
@@ -270,20 +269,18 @@ impl Study<'_> {
     /// Whether a whole segment seems to have been idle at `moment`, and large enough. It would have served, so it
     /// must have been reserved later, with no event.
     fn has_idle_segment(&self, request: u64, moment: usize) -> bool {
-        let range = |start: u64, size: u64| start..start.saturating_add(size);
-        let live =
-            self.timeline.lives.iter().filter(|life| life.span.contains(&(moment as Moment)));
+        let live = self.timeline.live_at(moment as Moment);
         let later = self.snapshot.events[moment..].iter();
         let later =
             later.filter(|event| matches!(event.action, Action::SegmentAlloc | Action::SegmentMap));
         let accounted = live
-            .map(|life| range(life.address, life.bytes))
-            .chain(later.map(|event| range(event.address, event.size)));
+            .map(|life| addresses(life.address, life.bytes))
+            .chain(later.map(|event| addresses(event.address, event.size)));
         let accounted: RangeSet<_> = accounted.filter(|range| !range.is_empty()).collect();
         self.snapshot.segments.iter().any(|segment| {
             let could_serve = segment.size >= request.max(1)
                 && !analysis::is_private(self.snapshot, Some(segment.pool));
-            could_serve && !accounted.overlaps(&range(segment.address, segment.size))
+            could_serve && !accounted.overlaps(&addresses(segment.address, segment.size))
         })
     }
 

@@ -38,7 +38,8 @@ pub fn blocks(snapshot: &Snapshot, timeline: &Timeline, samples: &Samples) -> Ve
 
     let mut at_the_end = AHashSet::new();
     let mut of_life = |life: &Life| {
-        let is_there_at_the_end = life.span.end.max(life.pending_until) > end;
+        let gone = life.span.end.max(life.pending_until);
+        let is_there_at_the_end = gone > end;
         at_the_end.extend(is_there_at_the_end.then_some(life.address));
         let is_pinned = is_there_at_the_end && pinned.contains(&life.address);
         let Life { address, bytes, pool, stream, stack, note, .. } = *life;
@@ -51,7 +52,7 @@ pub fn blocks(snapshot: &Snapshot, timeline: &Timeline, samples: &Samples) -> Ve
             note,
             flags: u64::from(is_pinned) * PINNED + u64::from(life.lacks_start()) * LACKS_START,
             live: samples.within(&life.span),
-            gone: samples.at(life.span.end.max(life.pending_until)),
+            gone: samples.at(gone),
             events: [
                 if life.is_start_recorded { life.span.start } else { 0 },
                 if life.is_end_recorded { life.span.end } else { 0 },

@@ -135,31 +135,18 @@ fn sample_rows(
 }
 
 fn block_row(block: Block, tables: &mut Tables) -> BlockRow {
-    let Block {
-        address,
-        bytes,
-        pool,
-        stream,
-        stack,
-        note,
-        flags,
-        live,
-        gone,
-        events: [born, died],
-    } = block;
-    let [pool, stream, stack, note] =
-        [tables.pool(pool), tables.stream(stream), tables.stack(stack), tables.note(note)];
+    let [born, died] = block.events;
     [
-        address,
-        bytes,
-        pool,
-        stream,
-        stack,
-        note,
-        flags,
-        live.start,
-        live.end,
-        gone,
+        block.address,
+        block.bytes,
+        tables.pool(block.pool),
+        tables.stream(block.stream),
+        tables.stack(block.stack),
+        tables.note(block.note),
+        block.flags,
+        block.live.start,
+        block.live.end,
+        block.gone,
         born.into(),
         died.into(),
     ]

@@ -5,7 +5,7 @@ use std::ops::Range;
 use graphpool::snapshot::{Action, PoolIndex, Snapshot};
 use rangemap::RangeMap;
 
-use crate::analysis::Moment;
+use crate::analysis::{self, Moment};
 
 pub struct Span {
     pub addresses: Range<u64>,
@@ -43,7 +43,7 @@ pub fn spans(snapshot: &Snapshot) -> Vec<Span> {
     }
     for (index, event) in snapshot.events.iter().enumerate().rev() {
         let (moment, start) = (index as Moment + 1, event.address);
-        let range = start..start.saturating_add(event.size);
+        let range = analysis::addresses(start, event.size);
         match event.action {
             _ if range.is_empty() => {}
             Action::SegmentAlloc | Action::SegmentMap => {
