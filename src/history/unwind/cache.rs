@@ -1,9 +1,12 @@
-//! The rules found so far, in a fixed table that takes no lock.
+//! The rules found so far, in a fixed table that takes no lock, and each thread's copy of those on its last stacks.
+
+use std::cell::Cell;
 
 use super::rule::Rule;
 use super::{CACHE_BYTES, objects};
 use crate::sync::atomic::AtomicU64;
 use crate::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::per_thread;
 
 const WAYS: usize = 8;
 const SETS: usize = CACHE_BYTES / size_of::<Set>();
@@ -17,6 +20,24 @@ static TABLE: [Set; SETS] = [const { Set([const { AtomicU64::new(0) }; WAYS]) };
 /// The table has no rule for any of the first so many libraries that were unloaded.
 static PURGED: AtomicU64 = AtomicU64::new(0);
 
+const PLACES: usize = 128;
+const VACANT: (usize, Rule) = (0, Rule::UNKNOWN);
+
+/// The return address that was last seen at each place on a thread's stack, and its rule.
+///
+/// A search of the table cannot begin until the frame's return address has been loaded. Here that address is only
+/// compared, so the processor can go on to the next frame meanwhile.
+struct Recent {
+    places: [Cell<(usize, Rule)>; PLACES],
+    /// Like [`PURGED`], for `places`.
+    purged: Cell<u64>,
+}
+
+per_thread! {
+    static RECENT: Recent =
+        const { Recent { places: [const { Cell::new(VACANT) }; PLACES], purged: Cell::new(0) } };
+}
+
 /// Looks up the rules for one stack.
 ///
 /// A library may be loaded where another used to be. Asking the loader about that takes its lock,
@@ -28,20 +49,32 @@ pub(super) struct Reader {
 }
 
 impl Reader {
-    /// The rule for the frame that `address` returns into.
+    /// The rule for the frame that `address` returns into, whose stack pointer is `sp`.
     #[inline]
-    pub(super) fn get(&mut self, address: usize) -> Rule {
-        let rule = get(address);
+    pub(super) fn get(&mut self, address: usize, sp: usize) -> Rule {
+        let rule = get_recent(address, sp);
         if !rule.may_be_unloaded() || self.has_asked {
             return rule;
         }
         self.has_asked = true;
-        get_afresh(address)
+        forget_unloaded_code();
+        get_recent(address, sp)
     }
 }
 
-#[inline]
-fn get(address: usize) -> Rule {
+#[inline(always)]
+fn get_recent(address: usize, sp: usize) -> Rule {
+    RECENT.with(|recent| {
+        let place = &recent.places[sp / 16 % PLACES];
+        if place.get().0 != address {
+            place.set((address, get_shared(address)));
+        }
+        place.get().1
+    })
+}
+
+#[inline(never)]
+fn get_shared(address: usize) -> Rule {
     let tag = address / SETS;
     let set = &TABLE[(address ^ tag) % SETS];
     for entry in &set.0 {
@@ -59,7 +92,7 @@ fn rule_in(entry: u64) -> Rule {
 }
 
 #[inline(never)]
-fn get_afresh(address: usize) -> Rule {
+fn forget_unloaded_code() {
     let unloads = objects::unloads();
     if PURGED.load(Acquire) < unloads {
         for entry in TABLE.iter().flat_map(|set| &set.0) {
@@ -69,7 +102,11 @@ fn get_afresh(address: usize) -> Rule {
         }
         PURGED.fetch_max(unloads, Release);
     }
-    get(address)
+    RECENT.with(|recent| {
+        if recent.purged.replace(unloads) < unloads {
+            recent.places.iter().for_each(|place| place.set(VACANT));
+        }
+    });
 }
 
 impl Set {

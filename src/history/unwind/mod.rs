@@ -5,7 +5,7 @@
 //! address. So it is worked out once and cached, and a frame then costs a few loads. A stack with
 //! any other kind of frame, and any stack on another architecture, goes to [`backtrace::trace`].
 //!
-//! Nothing here is per thread, so it works while a thread starts or exits.
+//! Nothing here has a destructor, so it works while a thread starts or exits.
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]

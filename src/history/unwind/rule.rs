@@ -29,7 +29,7 @@ pub(super) enum Base {
 
 impl Rule {
     pub(super) const BITS: u32 = 28;
-    const UNKNOWN: Self = Self(Base::Unknown as u32);
+    pub(super) const UNKNOWN: Self = Self(Base::Unknown as u32);
     const MAY_BE_UNLOADED: u32 = 1 << 2;
 
     /// Reads the rule for the frame that `address` returns into.

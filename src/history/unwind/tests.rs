@@ -138,7 +138,8 @@ fn a_frame_with_no_unwind_table_ends_the_stack() {
 #[test]
 fn a_library_does_not_inherit_the_rules_or_names_of_the_one_it_replaces() {
     let (_loader, folder) = (LOADER.lock(), tempfile::tempdir().unwrap());
-    let builds = [("first", 1024), ("other", 2048)].map(|(name, padding)| {
+    // Frames that differ by this much have the same place in a thread's copy of the rules.
+    let builds = [("first", 1024), ("other", 3072)].map(|(name, padding)| {
         let flags = format!("-O2 -DPADDING={padding} -Dpadded={name}");
         (name, compile(folder.path(), &format!("{name}.so"), &flags))
     });

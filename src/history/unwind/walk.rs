@@ -22,8 +22,11 @@ pub(super) fn walk(addresses: &mut Addresses) -> Option<()> {
         );
     }
     let mut rules = cache::Reader::default();
-    while addresses.len() < MAX_DEPTH {
-        let rule = rules.get(ip);
+    // Pushing each address would take as long as finding it.
+    let mut found = [0; MAX_DEPTH];
+    let mut depth = 0;
+    while depth < MAX_DEPTH {
+        let rule = rules.get(ip, sp);
         let top = match rule.base() {
             Base::StackPointer => sp.wrapping_add(rule.frame_size()),
             Base::FramePointer => bp.wrapping_add(rule.frame_size()),
@@ -39,16 +42,18 @@ pub(super) fn walk(addresses: &mut Addresses) -> Option<()> {
         // `rbp` was saved. The cache holds no rule for code that has since been unloaded.
         unsafe {
             ip = word_at(top - 8);
-            if let Some(depth) = rule.saved_frame_pointer() {
-                bp = word_at(top - depth);
+            if let Some(offset) = rule.saved_frame_pointer() {
+                bp = word_at(top - offset);
             }
         }
         if ip == 0 {
             break;
         }
         sp = top;
-        addresses.push(ip);
+        found[depth] = ip;
+        depth += 1;
     }
+    addresses.extend_from_slice(&found[..depth]);
     Some(())
 }
 
