@@ -350,15 +350,22 @@ fn add_handle(mut lane: LaneGuard, slot: Slot) -> Option<CloneId> {
 }
 
 impl Drop for Buffer {
-    #[inline]
+    /// This passes on values and not a reference, so that a caller can keep a new buffer in registers.
+    #[inline(always)]
     fn drop(&mut self) {
-        if let Some((mut lane, slot)) = self.lock() {
-            if let Some(clone_id) = self.clone_id {
-                lane.guards_mut().0.remove_clone(slot, clone_id);
-            }
-            disown(lane, slot);
+        if let Some(BlockRef { lane, slot }) = self.block {
+            remove_handle(lane, slot, self.clone_id);
         }
     }
+}
+
+#[inline(never)]
+fn remove_handle(lane: LaneRef, slot: Slot, clone_id: Option<CloneId>) {
+    let Some(mut lane) = lane.lock() else { return };
+    if let Some(clone_id) = clone_id {
+        lane.guards_mut().0.remove_clone(slot, clone_id);
+    }
+    disown(lane, slot);
 }
 
 impl WeakBuffer {
