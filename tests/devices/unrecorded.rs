@@ -105,6 +105,28 @@ suite! {
         assert_eq!(rig.trimmed(), 2 * MIB);
     }
 
+    fn a_capture_with_pins_grows_in_few_steps_and_leaves_little_over(rig: &Rig) {
+        let grow = |has_pins: bool| {
+            let pool = rig.alloc.private_pool();
+            let _scope = Scope::open(&pool, |_| true).unwrap();
+            rig.stream.begin_capture(CaptureMode::ThreadLocal).unwrap();
+            let _pins = has_pins.then(|| Pins::begin(&pool, &rig.stream, "step").unwrap());
+            let (mut blocks, mut sizes) = (Vec::new(), Vec::new());
+            for live in (4..=400).step_by(4) {
+                blocks.push(rig.buffer(4 * MIB));
+                let reserved = pool.stats().reserved_bytes >> 20;
+                assert!(reserved - live < (live / 4).min(20), "{reserved} MiB for {live}");
+                sizes.push(reserved);
+            }
+            rig.stream.end_capture().unwrap();
+            sizes.dedup();
+            sizes.len()
+        };
+        assert_eq!(grow(false), 100);
+        // A smaller device has smaller chunks.
+        assert!(grow(true) < 40 || rig.alloc.device().capacity() < 20 << 30);
+    }
+
     fn what_another_thread_frees_during_a_capture_is_reused_before_a_failure(rig: &Rig) {
         raw::expect_unrecorded_uses(&rig.alloc);
         let (pool, capturing) = (rig.alloc.private_pool(), rig.new_stream());

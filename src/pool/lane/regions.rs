@@ -27,6 +27,10 @@ pub(super) enum IdlePolicy {
 /// The least that a block must be to have coarse chunks.
 const HUGE: u64 = 4 << 30;
 
+/// How much PyTorch's expandable segments map at a time. A framework's capture grows by up to this much, so that it
+/// needs about as few mappings as it would there, and has no more left over.
+const PYTORCH_CHUNK: u64 = 20 << 20;
+
 /// What decides how much a stream's lane maps at a time.
 #[derive(Default)]
 pub(super) struct Pacing {
@@ -47,10 +51,14 @@ impl Lane {
         pace: Pace,
         has_limit: bool,
     ) -> (Growth, Pace) {
-        if self.is_private()
-            || self.memory.backing() != Backing::Virtual
-            || request.arena() != LARGE
-        {
+        if self.memory.backing() != Backing::Virtual || request.arena() != LARGE {
+            return (growth, pace);
+        }
+        if self.shared.routes().has_witness_of(self.this) {
+            let ahead = (self.memory.backed_bytes(LARGE) / 4).min(PYTORCH_CHUNK);
+            return (growth.ahead(ahead, pace), pace);
+        }
+        if self.is_private() {
             return (growth, pace);
         }
         let counters = self.memory.counters();
@@ -58,7 +66,7 @@ impl Lane {
         if std::mem::replace(&mut self.pacing.frees, frees) != frees {
             self.pacing.streak = 0;
         }
-        let growth = growth.ahead(self.pacing.streak, pace);
+        let growth = growth.ahead(self.pacing.streak / 32, pace);
         self.pacing.streak += growth.bytes;
         let is_coarse = growth.bytes >= HUGE && !has_limit && !self.pacing.reuses_huge_blocks;
         (growth, if is_coarse { pace.coarse(growth.bytes) } else { pace })

@@ -88,6 +88,13 @@ impl Routes {
         self.captures.load(Ordering::Acquire) > 0 || self.witnesses.load(Ordering::Acquire) > 0
     }
 
+    /// Whether a framework's capture into `lane` is open, and has a witness.
+    pub(super) fn has_witness_of(&self, lane: LaneRef) -> bool {
+        let is_witness = |route: &Route| matches!(route.matcher(), Match::Witness(_));
+        self.witnesses.load(Ordering::Acquire) > 0
+            && self.all().iter().any(|route| is_witness(route) && route.target().lane == lane)
+    }
+
     /// Whether a capture is open whose graph its owner will launch.
     pub(crate) fn any_attached(&self) -> bool {
         self.all()

@@ -87,11 +87,11 @@ pub(crate) struct Growth {
 }
 
 impl Growth {
-    /// The same growth for an arena that has grown by `streak` bytes since it last freed a block.
+    /// The same growth, made up to `bytes` as far as one chunk and its gap allow.
     ///
     /// Each mapping costs the same whatever its size, so an arena that is filling up takes more than it needs.
-    pub(crate) fn ahead(self, streak: u64, pace: Pace) -> Self {
-        let ahead = (streak / 32).min(pace.chunk).min(self.room) / PAGE * PAGE;
+    pub(crate) fn ahead(self, bytes: u64, pace: Pace) -> Self {
+        let ahead = bytes.min(pace.chunk).min(self.room) / PAGE * PAGE;
         Self { bytes: self.bytes.max(ahead), ..self }
     }
 }
