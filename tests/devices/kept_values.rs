@@ -5,7 +5,8 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use graphpool::{
-    Allocator, CaptureMode, CaptureOptions, Error, Graph, GraphTree, Input, Pool, Result, raw,
+    Allocator, Buffer, CaptureMode, CaptureOptions, Error, Graph, GraphTree, Input, Pool, Result,
+    raw,
 };
 
 use crate::rig::*;
@@ -21,6 +22,19 @@ fn slow(linger: impl FnOnce() + Send + 'static) -> (impl Send + 'static, Receive
         linger();
     });
     (value, has_begun)
+}
+
+/// A value whose destructor fills `buffer` with `byte`, on the rig's stream.
+fn fills_on_drop(rig: &Rig, buffer: &Buffer, byte: u8) -> impl Send + 'static {
+    let (buffer, stream) = (buffer.clone(), rig.stream.clone());
+    on_drop(move || buffer.fill(&stream, byte).unwrap())
+}
+
+/// A value whose destructor asks for `bytes`, and sends the result.
+fn allocates_on_drop(rig: &Rig, bytes: usize) -> (impl Send + 'static, Receiver<Result<Buffer>>) {
+    let (sender, blocks) = channel();
+    let (alloc, stream) = (rig.alloc.clone(), rig.stream.clone());
+    (on_drop(move || sender.send(alloc.allocate(bytes, &stream)).unwrap()), blocks)
 }
 
 /// A graph in `pool` that does nothing but keep `value`.
@@ -66,11 +80,8 @@ suite! {
     fn a_kept_owner_may_hold_its_allocators_last_handle(rig: &Rig) {
         let (finaliser, alloc) = (Finaliser::default(), graphpool::Allocator::new(&rig.device));
         let model = (finaliser.clone(), alloc.allocate(KIB, &rig.stream).unwrap(), alloc.clone());
-        let captured = alloc.private_pool().capture(&rig.stream, |capture| {
-            capture.keep(model);
-            Ok(())
-        });
-        drop((captured.unwrap(), alloc));
+        let graph = keeper(rig, &alloc.private_pool(), model);
+        drop((graph, alloc));
         rig.alloc.trim().unwrap();
         assert_eq!(finaliser.others(), 0);
     }
@@ -267,8 +278,7 @@ suite! {
     fn a_destructors_work_is_no_part_of_another_graph(rig: &Rig) {
         limit(rig, 64);
         let state = rig.filled(KIB, 5);
-        let (buffer, stream) = (state.clone(), rig.stream.clone());
-        let old = keeper(rig, &rig.pool, on_drop(move || buffer.fill(&stream, 6).unwrap()));
+        let old = keeper(rig, &rig.pool, fills_on_drop(rig, &state, 6));
         let _most = rig.buffer(LARGE);
         let (graph, ()) = rig.pool.capture(&rig.stream, |_| {
             drop(old);
@@ -286,8 +296,7 @@ suite! {
 
     fn a_destructor_on_another_thread_waits_for_the_capture_of_its_stream(rig: &Rig) {
         let (state, other) = (rig.filled(KIB, 5), rig.new_stream());
-        let (buffer, stream) = (state.clone(), rig.stream.clone());
-        let old = keeper(rig, &rig.pool, on_drop(move || buffer.fill(&stream, 6).unwrap()));
+        let old = keeper(rig, &rig.pool, fills_on_drop(rig, &state, 6));
         let graph = std::thread::scope(|threads| {
             let captured = rig.pool.capture(&rig.stream, |_| {
                 drop(old);
@@ -331,8 +340,7 @@ suite! {
 
     fn a_wake_runs_destructors_once_their_memory_is_back(rig: &Rig) {
         let state = rig.filled(KIB, 5);
-        let (buffer, stream) = (state.clone(), rig.stream.clone());
-        let graph = keeper(rig, &rig.pool, on_drop(move || buffer.fill(&stream, 6).unwrap()));
+        let graph = keeper(rig, &rig.pool, fills_on_drop(rig, &state, 6));
         rig.alloc.sleep().unwrap();
         drop(graph);
         rig.alloc.wake().unwrap();
@@ -340,9 +348,7 @@ suite! {
     }
 
     fn a_destructors_block_is_no_leak_of_a_warm_up(rig: &Rig) {
-        let (sender, blocks) = channel();
-        let (alloc, stream) = (rig.alloc.clone(), rig.stream.clone());
-        let value = on_drop(move || sender.send(alloc.allocate(KIB, &stream)).unwrap());
+        let (value, blocks) = allocates_on_drop(rig, KIB);
         let old = keeper(rig, &rig.pool, value);
         rig.pool.warm_up(&rig.stream, |_| {
             drop(old);
@@ -356,9 +362,7 @@ suite! {
 
     fn a_destructor_can_have_the_memory_that_another_graph_has_kept(rig: &Rig) {
         limit(rig, 64);
-        let (sender, blocks) = channel();
-        let (alloc, stream) = (rig.alloc.clone(), rig.stream.clone());
-        let value = on_drop(move || sender.send(alloc.allocate(LARGE, &stream)).unwrap());
+        let (value, blocks) = allocates_on_drop(rig, LARGE);
         drop([keeper(rig, &rig.pool, value), keeper(rig, &rig.pool, rig.buffer(LARGE))]);
         rig.alloc.trim().unwrap();
         blocks.try_recv().unwrap().unwrap();
